@@ -1,0 +1,33 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.package
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/.group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(VENV)/.package: pyproject.toml
+	@echo "Setting up $(VENV) ..."
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.package
+	@echo "Installing the $* dependencies ..."
+	@$(INSTALL) "pip>=25.1"
+	@$(INSTALL) --editable ".[otel,redis,testing]" --group $*
+	@touch $@

@@ -1,0 +1,244 @@
+"""One call, from asking to be admitted to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+from ._checks import SECOND, Duration, check_choice, duration
+from ._errors import LimiterRuleInvalidError, RateLimitExceeded
+from ._events import Cost, log
+from ._gate import Gate
+from ._line import Line
+from ._locks import run_unlocked
+from ._operations import PAID, Ending, Receipt, Refusal, Settlement, Terms, Verdict, new_id
+from ._running import Claim, Slot
+from ._runtimes import outcome_of
+from ._waiting import Wait
+
+Mode = Literal["raise", "block"]
+
+
+class Manner(NamedTuple):
+    """How a call behaves. Times are microseconds. Only a call that `ends` takes a slot."""
+
+    block: bool = False
+    max_wait: int | None = None
+    hold: int = 0
+    ends: bool = False
+    refundable: bool = False
+    is_estimate: bool = False  # whether a refund is likely enough to be worth waiting for
+
+
+def manner_of(mode: Mode, max_wait: Duration | None, hold: Duration) -> Manner:
+    """Check the options that the decorator and `permit` share."""
+    check_choice(mode, "mode", get_args(Mode))
+    if max_wait is not None and mode != "block":
+        raise LimiterRuleInvalidError(
+            f"max_wait={max_wait!r} means nothing in mode 'raise': drop it, or pass mode='block'"
+        )
+    limit = None if max_wait is None else duration(max_wait, "max_wait")
+    return Manner(mode == "block", limit, duration(hold, "hold"), ends=True)
+
+
+class Call:
+    """Making one checks the key, cost and tier, and spends nothing."""
+
+    __slots__ = (
+        *("gate", "key", "cost", "tier", "manner", "demand", "lane", "is_async", "refusal"),
+        *("_terms", "_receipt", "_claim", "_ending", "_costs", "_pending"),
+    )
+
+    def __init__(
+        self, gate: Gate, key: Hashable, cost: Cost, tier: str | None, manner: Manner
+    ) -> None:
+        gate.check_key(key)
+        self.demand = gate.policy.demand(key, cost, tier)
+        self.gate = gate
+        self.key = key
+        self.cost = cost
+        self.tier = tier
+        self.manner = manner
+        self.refusal: Refusal | None = None  # from the quick path, so as not to ask twice
+        self._terms: Terms | None = None
+        self._receipt: Receipt | None = None
+        self._claim: Claim | None = None
+        self._ending = Ending.RUNNING
+        self._costs: dict[str, tuple[int, int]] = {}  # by unit: (counted, of which refundable)
+        self._pending: Future[None] | None = None
+
+    async def admit(self, is_async: bool) -> Refusal | None:
+        """Get the call admitted, waiting if it may. Return why not."""
+        gate, key, manner, refusal = self.gate, self.key, self.manner, self.refusal
+        self.is_async = is_async
+        if manner.ends and gate.policy.max_in_flight and (slot := gate.running.enclosing_slot(key)):
+            self._claim = gate.running.claim(key, slot)
+        self.lane = (self.demand.exempt, self._claim is not None)
+
+        # Answers from a remote store come in any order, so callers who may wait always line up.
+        lines_up = manner.block and (gate.book.remote is not None or key in gate.waiting)
+        if refusal is None and not lines_up:
+            line = gate.lines.obstacle(key, self.lane) if key in gate.waiting else None
+            refusal = await (self.refusal_behind(line) if line else self.ask())
+        waited = 0
+        if lines_up or (refusal and manner.block):
+            wait = Wait(self)
+            refusal = await wait.run(refusal)
+            if gate.audience.listeners and (refusal or wait.place.line.refusal):
+                waited = gate.now() - wait.began
+        if gate.audience.listeners:
+            kind: Literal["allowed", "rejected"] = "rejected" if refusal else "allowed"
+            retry_after = refusal.retry_after if refusal else None
+            gate.audience.tell(kind, key, self.cost, waited / SECOND, retry_after)
+        return refusal
+
+    async def start(self, is_async: bool) -> None:
+        """Get the call admitted, or raise. Follow it with `end`, whatever happens."""
+        if refusal := await self.admit(is_async):
+            raise RateLimitExceeded(
+                refusal.retry_after, key=self.key, name=self.gate.audience.name, rule=refusal.rule
+            )
+
+    async def ask(self, renew: bool = False) -> Refusal | None:
+        """Ask the store once; with `renew`, under the rules now in force."""
+        gate, key, manner = self.gate, self.key, self.manner
+        if renew:
+            self.demand = gate.policy.demand(key, self.cost, self.tier)
+        slots = gate.policy.max_in_flight if manner.ends and self._claim is None else 0
+        remote = gate.book.remote if self.is_async else None
+        terms = None
+        if slots or manner.hold or manner.refundable or remote:
+            terms = Terms(new_id(), manner.hold, slots, manner.refundable or remote is not None)
+
+        if remote:
+            answer = remote._submit(gate.book.take, key, self.demand, terms)
+            try:
+                verdict = await outcome_of(answer)
+            except BaseException:
+                if not answer.cancel():
+                    answer.add_done_callback(lambda _: remote._submit(self._undo, answer, terms))
+                raise
+        else:
+            try:
+                verdict = gate.book.take(key, self.demand, terms)
+            except KeyboardInterrupt:
+                if terms and slots:
+                    self._settle(Settlement(terms.call_id, PAID, (), Ending.FAILED, terms.call_id))
+                raise
+        if isinstance(verdict, Refusal):
+            return verdict
+        self._terms, self._receipt = terms, verdict
+        if terms and slots:
+            self._claim = gate.running.claim(key, Slot(terms.call_id, verdict))
+        if manner.is_estimate:
+            gate.running.count_estimate(key, 1)
+        return None
+
+    async def refusal_behind(self, line: Line) -> Refusal:
+        """Return what to tell this call for being behind `line`."""
+        snapshot = await self.gate.run(self.is_async, self.gate.book.peek, self.key, self.demand)
+        return self.gate.refusal_behind(line, snapshot.refusal)
+
+    def is_stuck(self) -> bool:
+        """Say whether every slot belongs to a call that this one's wait would hold up."""
+        stuck = self.gate.running.slots_stuck_behind(self.key, self.is_async)
+        return stuck >= self.gate.policy.max_in_flight > 0
+
+    @property
+    def is_admitted(self) -> bool:
+        return self._receipt is not None
+
+    def set_active(self, active: bool) -> None:
+        """Note that a generator resumes or yields. In between, other calls are not nested in it."""
+        if self._claim and active:
+            self._claim.activate()
+        elif self._claim:
+            self._claim.active = False
+
+    def changes_for(self, actual_cost: Cost) -> dict[str, int]:
+        """Check what the call really cost, and return the corrections by unit."""
+        changes = {}
+        for unit, actual in self.gate.policy.costs(actual_cost, "actual_cost").items():
+            estimate = self.demand.costs.get(unit, 0)
+            counted, refundable = self._costs.get(unit, (estimate, estimate))
+            changes[unit] = change = max(actual - counted, -refundable)
+            self._costs[unit] = (counted + change, refundable + min(change, 0))
+        return changes
+
+    def correct(self, changes: dict[str, int]) -> None:
+        """Apply corrections now, without ending the call."""
+        self._dispatch(partial(self._record, self._pending, changes, self._ending, None))
+
+    def end(
+        self, ending: Ending, changes: dict[str, int] | None = None, pause: int = 0
+    ) -> Future[None] | None:
+        """End the call, once. Return the store's work if it goes on in another thread."""
+        if self._ending is Ending.RUNNING:
+            self._ending = ending
+            if self._terms or self._claim or pause:
+                self._dispatch(partial(self._close, self._pending, changes or {}, pause))
+        return self._pending
+
+    def _dispatch(self, work: Callable[[], None]) -> None:
+        gate = self.gate
+        if self.is_async and gate.book.remote:
+            if self._claim and self._ending:
+                self._claim.active = False
+            self._pending = gate.book.remote._submit(work)
+        else:
+            run_unlocked(work, gate.book.guard, gate.lines, gate.running)
+
+    def _close(self, earlier: Future[None] | None, changes: dict[str, int], pause: int) -> None:
+        gate = self.gate
+        try:
+            if pause:  # First, so that nobody gets the freed slot in between.
+                gate.pause(self.key, pause)
+        except Exception:
+            log.exception("limiter %r: pausing failed", gate.audience.name)
+        finally:
+            if self.manner.is_estimate and self._receipt:
+                gate.running.count_estimate(self.key, -1)
+            slot = gate.running.give_up(self._claim) if self._claim else None
+            self._record(earlier, changes, self._ending, slot)
+
+    def _record(
+        self,
+        earlier: Future[None] | None,
+        changes: dict[str, int],
+        ending: Ending,
+        slot: Slot | None,
+    ) -> None:
+        if earlier:
+            earlier.result()
+        terms, receipt = self._terms, self._receipt
+        if terms and receipt:
+            by_quota = [
+                (payer, change)
+                for payer, (limit, _) in zip(receipt.payers, self.demand.charges, strict=True)
+                if (change := changes.get(limit.rule.unit))
+            ]
+            own_slot = terms.call_id if slot and slot.id == terms.call_id else 0
+            if by_quota or own_slot or terms.hold:
+                stamp = self._settle(Settlement(terms.call_id, receipt, by_quota, ending, own_slot))
+                self._receipt = receipt._replace(stamp=stamp)
+            slot = None if own_slot else slot
+        if slot:  # This call outlived the one that it was nested in.
+            self._settle(Settlement(0, slot.receipt, (), ending, slot.id))
+        self.gate.lines.wake(self.key)
+
+    def _undo(self, answer: Future[Verdict], terms: Terms) -> None:
+        """Give back what the store granted to a task that was cancelled meanwhile."""
+        if answer.exception() is None and isinstance(receipt := answer.result(), Receipt):
+            self._terms, self._receipt = terms, receipt
+            refund = {unit: -amount for unit, amount in self.demand.costs.items()}
+            slot = Slot(terms.call_id, receipt) if terms.max_in_flight else None
+            self._record(None, refund, Ending.RETURNED, slot)
+
+    def _settle(self, settlement: Settlement) -> int:
+        try:
+            return self.gate.book.settle(self.key, settlement)
+        except Exception:
+            log.exception("limiter %r: settling a call failed", self.gate.audience.name)
+            return settlement.receipt.stamp

@@ -1,0 +1,114 @@
+"""This process's running calls: who has which slot, and whose cost is still an estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextvars import ContextVar
+from threading import get_ident
+
+from ._locks import Guarded
+from ._operations import Receipt
+from ._runtimes import running_task
+
+# The context alone would also let in child tasks, and the thread alone a pool's next job.
+_claims: ContextVar[tuple[Claim, ...]] = ContextVar("throttle_claims", default=())
+
+
+class Slot:
+    """One of a key's `max_in_flight` slots, in use by a call and by those nested in it."""
+
+    __slots__ = ("id", "receipt", "users")
+
+    def __init__(self, call_id: int, receipt: Receipt) -> None:
+        self.id = call_id
+        self.receipt = receipt
+        self.users = 0
+
+
+class Claim:
+    """A call's use of a slot. It is `active` while code of the call is under way."""
+
+    __slots__ = ("key", "slot", "thread", "task", "active")
+
+    active: bool
+
+    def __init__(self, key: Hashable, slot: Slot) -> None:
+        self.key = key
+        self.slot = slot
+        self.activate()
+
+    def activate(self) -> None:
+        """Let the calls that this thread or task makes from now on use the slot."""
+        others = [claim for claim in _claims.get() if claim is not self and claim.active]
+        self.thread = get_ident()
+        self.task = running_task()
+        self.active = True
+        _claims.set((*others, self))
+
+
+class Running(Guarded):
+    """The running calls of one limiter."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._claims: dict[Hashable, set[Claim]] = {}
+        self.estimates: dict[Hashable, int] = {}  # how many calls may yet bring a refund
+
+    def after_fork(self) -> None:
+        self._claims = {}
+        self.estimates = {}
+
+    def enclosing_slot(self, key: Hashable) -> Slot | None:
+        """Return the slot of the call that the caller is nested in."""
+        for claim in _claims.get():
+            # A sync call that runs an event loop lends its slot to one task at a time.
+            if (
+                claim.active
+                and claim in self._claims.get(key, ())
+                and claim.thread == get_ident()
+                and (claim.task is running_task() or (not claim.task and claim.slot.users == 1))
+            ):
+                return claim.slot
+        return None
+
+    def claim(self, key: Hashable, slot: Slot) -> Claim:
+        """Start using `slot`."""
+        claim = Claim(key, slot)
+        with self.lock:
+            self._claims.setdefault(key, set()).add(claim)
+            slot.users += 1
+        return claim
+
+    def give_up(self, claim: Claim) -> Slot | None:
+        """Stop using a slot. Return it if nobody uses it now."""
+        claim.active = False
+        claim.task = None
+        with self.lock:
+            claims = self._claims.get(claim.key)
+            if not claims or claim not in claims:  # It is the parent process's.
+                return None
+            claims.remove(claim)
+            if not claims:
+                del self._claims[claim.key]
+            claim.slot.users -= 1
+            return None if claim.slot.users else claim.slot
+
+    def slots_stuck_behind(self, key: Hashable, is_async: bool) -> int:
+        """Count the slots that cannot come free while the caller waits.
+
+        A sync wait blocks the tasks of its thread. A task's wait holds up the sync call that
+        runs its loop.
+        """
+        thread, enclosing = get_ident(), _claims.get()
+        with self.lock:
+            claims = [claim for claim in self._claims.get(key, ()) if claim.thread == thread]
+        if is_async:
+            return len({c.slot for c in claims if c.active and not c.task and c in enclosing})
+        return len({c.slot for c in claims if c.task}) if running_task() else 0
+
+    def count_estimate(self, key: Hashable, change: int) -> None:
+        """Note that a call which may bring a refund has started (1) or ended (-1)."""
+        with self.lock:
+            open_now = self.estimates.pop(key, 0) + change
+            if open_now > 0:
+                self.estimates[key] = open_now

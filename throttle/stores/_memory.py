@@ -1,0 +1,249 @@
+"""Accounts in this process's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn, TypeVar
+
+from .._algorithms import METERS, Meter
+from .._checks import SECOND
+from .._clock import ClockLike, Timeline
+from .._ledger import Account
+from .._locks import Guarded
+from .._operations import PAID, Demand, Refusal, Settlement, Snapshot, Terms, Verdict
+from ._base import Book, Store, check_hashable
+
+T = TypeVar("T")
+
+_MINUTE = 60 * SECOND
+_SWEEP_BATCH = 128
+_UNEXPLAINED = Refusal(0, None)
+
+
+class MemoryStore(Store):
+    """Usage in this process. Limiters with one name on one MemoryStore share their quota."""
+
+    def __init__(self) -> None:
+        self._books: dict[Hashable, MemoryBook] = {}
+
+    def _open(self, name: str | None, clock: ClockLike | None) -> MemoryBook:
+        book = MemoryBook(clock)
+        if name is None:
+            return book
+        book.changes_unseen = True
+        return self._books.setdefault(name, book)
+
+    def __repr__(self) -> str:
+        return "MemoryStore()"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a MemoryStore cannot leave its process: use a SQLite or Redis store")
+
+
+class Replayed:
+    """A key whose time comes from its caller's timestamps."""
+
+    __slots__ = ("record", "latest", "touched")
+
+    quota = False  # as on Account
+
+    def __init__(self, latest: int, touched: int) -> None:
+        self.record: Meter | Account | None = None
+        self.latest = latest
+        self.touched = touched
+
+
+# A key with one meter and nothing else is kept as that meter alone, which is smaller and faster.
+Record = Meter | Account | Replayed
+
+
+class MemoryBook(Book, Guarded):
+    """Records in two generations.
+
+    Once a period every record becomes `_old`, and each call then sorts a batch of those: the
+    living move back and the rest are dropped. A dict never shrinks, but this way it is replaced.
+    """
+
+    def __init__(self, clock: ClockLike | None) -> None:
+        Guarded.__init__(self)
+        self.clock = clock
+        self._timeline = Timeline(clock)
+        self._live: dict[Hashable, Record] = {}
+        self._old: dict[Hashable, Record] = {}
+        self._span = 0  # the longest window seen
+        self._has_slots = False
+        self._sweep_at = self._next_period = self._newest = self._touched = -(SECOND**4)
+
+    @property
+    def guard(self) -> Guarded:  # type: ignore[override]
+        return self
+
+    def after_fork(self) -> None:
+        # The parent's calls will not end here, so their slots would never come free.
+        for record in (*self._live.values(), *self._old.values()) if self._has_slots else ():
+            if isinstance(record, Account):
+                record.slots = {}
+
+    def take(
+        self, key: Hashable, demand: Demand, terms: Terms | None = None, explain: bool = True
+    ) -> Verdict:
+        with self.lock:
+            now = self._timeline.now()
+            try:
+                record: Any = self._live[key]
+            except (KeyError, TypeError):
+                record = None
+            if record is None:
+                record = self._first_record(key, demand, terms, now)
+            quota = demand.sole
+            verdict: Verdict
+            if record is None or record.quota is not quota or terms is not None:
+                verdict = self._change(key, now, Account.take, demand, terms)
+            elif record.take(quota, now, demand.amount):
+                verdict = PAID
+            elif explain:
+                verdict = Refusal(record.wait(quota, now, demand.amount), demand.charges[0][0].rule)
+            else:
+                verdict = _UNEXPLAINED
+            if now >= self._sweep_at:
+                self._sweep(now)
+            return verdict
+
+    def take_at(self, key: Hashable, demand: Demand, timestamp: int) -> Verdict:
+        """Decide at the caller's timestamp, or at the key's latest if that is later."""
+        with self.lock:
+            now = self._timeline.now()
+            self._span = max(self._span, demand.span)
+            if now > self._touched:
+                self._touched = now + SECOND  # Coarse, so that many keys share one int.
+            replayed = self._find(key, now)
+            if not isinstance(replayed, Replayed):
+                if replayed is not None and self._is_alive(replayed, now):
+                    raise _mixed_time()
+                replayed = self._live[key] = Replayed(timestamp, self._touched)
+            replayed.touched = self._touched
+            replayed.latest = at = max(replayed.latest, timestamp)
+            self._newest = max(self._newest, at)
+            account = _as_account(replayed.record, at)
+            verdict = account.take(demand, None, at)
+            replayed.record = _compact(account)
+            if now >= self._sweep_at:
+                self._sweep(now)
+            return verdict
+
+    def settle(self, key: Hashable, settlement: Settlement) -> int:
+        with self.lock:
+            return self._change(key, self._timeline.now(), Account.settle, settlement)
+
+    def peek(self, key: Hashable, demand: Demand) -> Snapshot:
+        with self.lock:
+            now = self._timeline.now()
+            record = self._find(key, now)
+            if isinstance(record, Replayed):
+                now, record = record.latest, record.record
+            return _as_account(record, now).peek(demand, now)
+
+    def pause(self, key: Hashable, length: int) -> None:
+        with self.lock:
+            self._change(key, self._timeline.now(), Account.extend_pause, length)
+
+    def reset(self, key: Hashable) -> None:
+        with self.lock:
+            self._keep_slots(key, self._live.pop(key, None) or self._old.pop(key, None))
+
+    def reset_all(self) -> None:
+        with self.lock:
+            generations, self._live, self._old = (self._live, self._old), {}, {}
+            for generation in generations:
+                for key, record in generation.items():
+                    self._keep_slots(key, record)
+
+    def _keep_slots(self, key: Hashable, record: Record | None) -> None:
+        if isinstance(record, Account) and record.slots:
+            record.reset()
+            self._live[key] = record
+
+    def _find(self, key: Hashable, now: int) -> Record | None:
+        record = self._live.get(key)
+        if record is None and (record := self._old.get(key)) is not None:
+            self._live[key] = record
+            del self._old[key]
+            if isinstance(record, Meter):
+                record.trim(now)  # The sweep will not reach it now.
+        return record
+
+    def _first_record(
+        self, key: Hashable, demand: Demand, terms: Terms | None, now: int
+    ) -> Record | None:
+        check_hashable(key)
+        if demand.span > self._span:
+            self._span = demand.span
+        record, quota = self._find(key, now), demand.sole
+        if record is None and quota is not None and terms is None:
+            record = self._live[key] = METERS[quota.algorithm](quota, now)
+        return record
+
+    def _change(self, key: Hashable, now: int, operation: Callable[..., T], *args: object) -> T:
+        record = self._find(key, now)
+        if isinstance(record, Replayed):
+            raise _mixed_time()
+        account = _as_account(record, now)
+        result = operation(account, *args, now)
+        if account.slots:
+            self._has_slots = True
+        if (kept := _compact(account)) is not None:
+            self._live[key] = kept
+        else:
+            self._live.pop(key, None)
+        return result
+
+    def _sweep(self, now: int) -> None:
+        if not self._old and now >= self._next_period:
+            self._old, self._live = self._live, {}
+            self._next_period = now + min(self._span, _MINUTE)
+            self._sweep_at = now
+        old, live = self._old, self._live
+        for _ in range(min(len(old), _SWEEP_BATCH)):
+            key, record = old.popitem()
+            live[key] = record  # First, so that an interrupt in the check cannot lose it.
+            if not self._is_alive(record, now):
+                del live[key]
+        if not old:
+            self._old = {}
+            self._sweep_at = self._next_period
+
+    def _is_alive(self, record: Record, now: int) -> bool:
+        if isinstance(record, Replayed):
+            expiry = record.record.expiry(record.latest) if record.record else record.latest
+            behind = max(expiry, record.latest + self._span) <= self._newest
+            return not behind or now < record.touched + self._span + _MINUTE
+        if isinstance(record, Account):
+            record.advance(now)
+        elif record.expiry(now) > now:
+            record.trim(now)
+        return record.expiry(now) > now
+
+
+def _as_account(record: Meter | Account | None, now: int) -> Account:
+    if isinstance(record, Account):
+        account = record
+    else:
+        account = Account()
+        if record is not None:
+            account.meters[record.quota.id] = record
+    account.advance(now)
+    return account
+
+
+def _compact(account: Account) -> Meter | Account | None:
+    if account.holds or account.slots or account.pause or len(account.meters) > 1:
+        return account
+    meter = next(iter(account.meters.values()), None)
+    return account if meter and account.epoch else meter
+
+
+def _mixed_time() -> ValueError:
+    return ValueError(
+        "this key has been used both with timestamps and with the limiter's clock: "
+        "keep to one of them, or reset the key first"
+    )
