@@ -1,0 +1,75 @@
+"""A long sliding-window log, of which an operation loads only the pages it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Self
+
+PAGE = 64  # items
+
+
+class PagedLog:
+    """The list operations that SlidingWindow uses.
+
+    Items have fixed positions, of which `start` is the first in use. Those from `tail_start` on
+    are in `tail`, and page n has those from n * PAGE.
+    """
+
+    __slots__ = ("start", "tail_start", "tail", "changed", "_pages", "_read")
+
+    def __init__(
+        self, start: int, tail_start: int, tail: list[int], read: Callable[[int], list[int]]
+    ) -> None:
+        self.start = start
+        self.tail_start = tail_start
+        self.tail = tail
+        self.changed: dict[int, list[int]] = {}
+        self._pages: dict[int, list[int]] = {}
+        self._read = read
+
+    def __len__(self) -> int:
+        return self.tail_start + len(self.tail) - self.start
+
+    def __getitem__(self, index: int) -> int:
+        position = self.start + (index if index >= 0 else len(self) + index)
+        if position >= self.tail_start:
+            return self.tail[position - self.tail_start]
+        return self._page(position // PAGE)[position % PAGE]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        position = self.start + index
+        if position >= self.tail_start:
+            self.tail[position - self.tail_start] = value
+        else:
+            page = self.changed[position // PAGE] = self._page(position // PAGE)
+            page[position % PAGE] = value
+
+    def __iadd__(self, items: Iterable[int]) -> Self:
+        self.tail += items
+        return self
+
+    def __delitem__(self, span: slice) -> None:
+        """Delete a prefix or a suffix."""
+        if span.start is None:
+            self.start += span.stop
+            return
+        end = self.start + span.start
+        if end < self.tail_start:
+            self.tail, self.tail_start = self._page(end // PAGE), end - end % PAGE
+        del self.tail[end - self.tail_start :]
+
+    def spill(self) -> None:
+        """Move whole pages out of the tail, leaving it the latest item."""
+        while len(self.tail) > PAGE:
+            self.changed[self.tail_start // PAGE] = self.tail[:PAGE]
+            self.tail = self.tail[PAGE:]
+            self.tail_start += PAGE
+
+    def pages_in_use(self) -> range:
+        """Return the numbers of the pages to keep."""
+        return range(self.start // PAGE, self.tail_start // PAGE)
+
+    def _page(self, number: int) -> list[int]:
+        if number not in self._pages:
+            self._pages[number] = self._read(number)
+        return self._pages[number]
