@@ -1,0 +1,75 @@
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import throttle
+from servers import RedisServer
+from throttle import RateLimiter
+from throttle.testing import FixedClock
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def clock():
+    return FixedClock()
+
+
+@pytest.fixture
+def name():
+    return f"test-{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    """A server that tests share, and so must leave running."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+def url_of(kind, request):
+    if kind == "redis":
+        return request.getfixturevalue("redis_server").url
+    if kind == "sqlite":
+        return f"sqlite:///{request.getfixturevalue('tmp_path')}/limits.db"
+    return "memory://"
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def store(request):
+    return url_of(request.param, request)
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def shared_store(request):
+    return url_of(request.param, request)
+
+
+@pytest.fixture
+def make(store, name, clock):
+    """Build a limiter on each store, with the test's clock."""
+    defaults = {"name": name, "store": store, "clock": clock}
+    return lambda *rule, **options: RateLimiter(*rule, **defaults | options)
+
+
+@pytest.fixture
+def events():
+    heard = []
+    unsubscribe = throttle.registry.subscribe(heard.append)
+    yield heard
+    unsubscribe()

@@ -1,0 +1,106 @@
+"""Helpers that several test files use."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+ALGORITHMS = ["sliding_window", "token_bucket", "fixed_window"]
+
+
+def real_time(_read=time.monotonic):
+    """freezegun does not patch default arguments."""
+    return _read()
+
+
+def wait_until(condition, timeout=10):
+    deadline = real_time() + timeout
+    while not condition():
+        assert real_time() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+async def until(condition, timeout=10):
+    deadline = real_time() + timeout
+    while not condition():
+        assert real_time() < deadline, "the condition never came true"
+        await asyncio.sleep(0.001)
+
+
+def in_thread(function, *args, **kwargs):
+    """Start `function` in a thread of its own, and return its future."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *args, **kwargs)
+    pool.shutdown(wait=False)
+    return future
+
+
+def passes(limiter, key=None, **options):
+    """Wait in line for a permit, and give it back at once."""
+    with limiter.permit(key, **options):
+        return True
+
+
+async def passes_async(limiter, key=None, **options):
+    async with limiter.permit(key, **options):
+        return True
+
+
+def fullest_window(times, window):
+    """Return the most of `times` that fall in any one window."""
+    times, start, most = sorted(times), 0, 0
+    for end, moment in enumerate(times):
+        while times[start] <= moment - window:
+            start += 1
+        most = max(most, end - start + 1)
+    return most
+
+
+def start_python(code, *args):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def run(*command, **options):
+    """Run a program that must succeed, and return what it printed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_python(code, *args, **options):
+    return run(sys.executable, "-W", "error", "-c", textwrap.dedent(code), *args, **options)
+
+
+def in_forked_child(function):
+    """Start `function` in a forked child. Return a function that says whether it gave True."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+        child = os.fork()
+    if child == 0:
+        succeeded = False
+        try:
+            succeeded = function() is True
+        finally:
+            os._exit(0 if succeeded else 1)
+    return lambda: os.waitpid(child, 0)[1] == 0
+
+
+class ManualClock:
+    """A clock that waits do not move."""
+
+    def __init__(self):
+        self.seconds = 0
+
+    def now(self):
+        return self.seconds
+
+
+class Boom(Exception):
+    """An error of the caller's own."""
