@@ -66,7 +66,8 @@ def frozen_time(start: str | date | None = None) -> Iterator[_FrozenTime]:
         raise ImportError(
             "frozen_time needs the 'testing' extra: pip install freezegun", name="freezegun"
         ) from error
-    with freeze_time(start, real_asyncio=True) as freezer:
+    # Unless its timer is left alone, pytest reports simulated time as tests' durations.
+    with freeze_time(start, real_asyncio=True, ignore=["_pytest.timing"]) as freezer:
         clock = _FrozenTime(freezer)
         with sandboxed(clock):
             yield clock

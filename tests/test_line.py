@@ -1,0 +1,241 @@
+"""Waiting: order, wake-ups, and callers that leave."""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from support import (
+    ManualClock,
+    fullest_window,
+    in_forked_child,
+    in_thread,
+    passes,
+    passes_async,
+    until,
+    wait_until,
+)
+from throttle import RateLimiter, RateLimitExceeded, Rule, limiter_of, rate_limited
+
+
+def spent(*rule, **options):
+    limiter = RateLimiter(*rule, **options)
+    assert limiter.request(cost=limiter.max_requests)
+    return limiter
+
+
+def queue_up(limiter, function, *args, **kwargs):
+    """Start a thread, and return its future once it is in line."""
+    ahead = limiter.status().waiting
+    future = in_thread(function, *args, **kwargs)
+    wait_until(lambda: limiter.status().waiting > ahead)
+    return future
+
+
+def test_blocked_tasks_start_on_time(clock):
+    @rate_limited(2, 10, mode="block", clock=clock)
+    async def call():
+        return clock.now()
+
+    async def main():
+        return await asyncio.gather(*(call() for _ in range(5)))
+
+    assert asyncio.run(main()) == [0, 0, 10, 10, 20]
+    assert asyncio.run(main()) == [20, 30, 30, 40, 40]
+
+
+def test_threads_and_tasks_of_several_loops_share_one_order(make):
+    limiter, order = make(max_in_flight=1, clock=None), []
+
+    def by_thread(number):
+        with limiter.permit():
+            order.append(number)
+
+    async def by_task(number):
+        async with limiter.permit():
+            order.append(number)
+
+    with limiter.permit():
+        callers = [by_thread, lambda number: asyncio.run(by_task(number))]
+        futures = [queue_up(limiter, callers[number % 2], number) for number in range(12)]
+    for future in futures:
+        future.result()
+    assert (order, limiter.status().waiting) == (list(range(12)), 0)
+
+
+def test_nobody_overtakes_a_costly_waiter():
+    clock = ManualClock()
+    limiter = spent(10, 10, algorithm="token_bucket", clock=clock)
+    costly = queue_up(limiter, passes, limiter, cost=10)
+    clock.seconds = 9
+    cheap = queue_up(limiter, passes, limiter)
+    assert not limiter.allow(None)
+    assert limiter.request().retry_after == limiter.retry_after() >= 0.05
+    assert limiter.request(cost=0)
+    assert passes(limiter, cost=0)
+    assert passes(limiter, "another key")
+    clock.seconds = 10
+    assert costly.result()
+    assert not cheap.done()
+    clock.seconds = 11
+    assert cheap.result()
+
+
+@pytest.mark.parametrize("change", ["reset", "reset_all", "set_rules", "refund"])
+def test_a_change_wakes_the_head(make, change):
+    limiter = make(2, 3600, clock=None)
+    with limiter.permit(cost=2) as permit:
+        waiter = queue_up(limiter, asyncio.run, passes_async(limiter))
+        {
+            "reset": lambda: limiter.reset(None),
+            "reset_all": limiter.reset_all,
+            "set_rules": lambda: limiter.set_rules([Rule(3, 3600)]),
+            "refund": lambda: permit.settle(1),
+        }[change]()
+        assert waiter.result(timeout=2)
+
+
+def test_a_waiter_whose_cost_no_longer_fits_is_told():
+    limiter = spent(5, 3600)
+    waiter = queue_up(limiter, passes, limiter, cost=5)
+    limiter.set_rules([Rule(4, 3600)])
+    with pytest.raises(ValueError, match="can never fit"):
+        waiter.result()
+
+
+@pytest.mark.parametrize("cancelled", [0, 1])
+def test_a_cancelled_waiter_spends_nothing_and_the_next_moves_up(cancelled):
+    clock = ManualClock()
+    limiter = spent(2, 10, clock=clock)
+
+    async def main():
+        tasks = [asyncio.create_task(passes_async(limiter)) for _ in range(2)]
+        await until(lambda: limiter.status().waiting == 2)
+        clock.seconds = 10
+        tasks.pop(cancelled).cancel()
+        return await tasks[0]
+
+    assert asyncio.run(main())
+    assert (limiter.remaining_requests(), limiter.status().waiting) == (1, 0)
+
+
+def test_max_wait_includes_the_time_in_line(clock):
+    @rate_limited(1, 10, mode="block", max_wait=20, clock=clock)
+    async def call():
+        return clock.now()
+
+    async def main():
+        return await asyncio.gather(*(call() for _ in range(5)), return_exceptions=True)
+
+    outcomes = asyncio.run(main())
+    assert outcomes[:3] == [0, 10, 20]
+    assert [refused.retry_after for refused in outcomes[3:]] == [10, 10]
+    assert clock.now() == 20
+
+
+def test_a_newcomer_behind_a_long_wait_raises_at_once():
+    limiter = spent(1, 3600)
+    head = queue_up(limiter, passes, limiter)
+    with pytest.raises(RateLimitExceeded) as refused:
+        passes(limiter, max_wait=600)
+    assert refused.value.retry_after == pytest.approx(3600, abs=60)
+    patient = queue_up(limiter, passes, limiter, max_wait=5000)
+    limiter.pause(None, 6000)
+    with pytest.raises(RateLimitExceeded):
+        patient.result()
+    limiter.reset(None)
+    assert head.result()
+
+
+def test_max_wait_gives_a_likely_refund_its_chance():
+    limiter = RateLimiter(10, 3600)
+    with limiter.permit(cost=10) as permit:
+        waiter = queue_up(limiter, passes, limiter, cost=5, max_wait=30)
+        with pytest.raises(RateLimitExceeded):
+            passes(limiter, max_wait=0.02)
+        permit.settle(5)
+    assert waiter.result()
+
+
+def test_ctrl_c_leaves_the_line():
+    limiter = spent(1, 3600)
+
+    def interrupt_then_wait():
+        wait_until(lambda: limiter.status().waiting == 1)
+        follower = queue_up(limiter, passes, limiter)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return follower
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    helper = in_thread(interrupt_then_wait)
+    with pytest.raises(KeyboardInterrupt):
+        passes(limiter)
+    signal.signal(signal.SIGINT, previous)
+    assert limiter.status().waiting == 1
+    limiter.reset(None)
+    assert helper.result().result()
+
+
+def test_a_sync_call_on_a_loops_thread_gets_its_turn():
+    limiter = spent(1, 0.03)
+
+    async def main():
+        task = asyncio.create_task(passes_async(limiter))
+        await asyncio.sleep(0)
+        return passes(limiter), await task
+
+    assert asyncio.run(main()) == (True, True)
+
+
+@pytest.mark.parametrize("fate", ["stopped", "closed"])
+def test_a_head_whose_loop_is_not_running_is_passed_over(fate):
+    limiter, loop = spent(1, 3600), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    task = loop.create_task(passes_async(limiter))
+    loop.run_until_complete(asyncio.sleep(0))
+    follower = queue_up(limiter, passes, limiter)
+    if fate == "closed":
+        loop.close()
+    limiter.reset(None)
+    assert follower.result(timeout=5)
+    if fate == "stopped":
+        limiter.reset(None)
+        assert loop.run_until_complete(task)
+        loop.close()
+    del task
+    gc.collect()
+    assert limiter.status().waiting == 0
+
+
+def test_a_stalled_loop_releases_no_more_than_the_limit():
+    clock, starts = ManualClock(), []
+
+    @rate_limited(1000, 1, mode="block", clock=clock)
+    async def call():
+        starts.append(clock.now())
+
+    async def main():
+        tasks = [asyncio.create_task(call()) for _ in range(4000)]
+        for count, stall in [(1000, 1.5), (2000, 2.5), (3000, 1)]:
+            await until(lambda count=count: len(starts) >= count)
+            time.sleep(0.03)
+            clock.seconds += stall
+        await asyncio.gather(*tasks)
+
+    asyncio.run(main())
+    assert (len(starts), fullest_window(starts, 1)) == (4000, 1000)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_callers():
+    limited = rate_limited(2, 3600, max_in_flight=1, mode="block")(lambda: True)
+    limiter = limiter_of(limited)
+    with limiter.permit():
+        waiter = queue_up(limiter, limited)
+        child_succeeded = in_forked_child(lambda: limited() and not limiter.allow(None))
+        assert child_succeeded()
+    assert waiter.result()

@@ -1,0 +1,98 @@
+import contextlib
+import gc
+import threading
+import tracemalloc
+
+import pytest
+
+from support import ALGORITHMS, passes
+from throttle import RateLimiter, rate_limited
+
+
+@contextlib.contextmanager
+def measuring():
+    """Yield a function that gives the bytes allocated since, and still alive."""
+
+    def alive():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        yield alive
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_live_key_is_never_evicted(clock):
+    limiter = RateLimiter(1, 3600, clock=clock)
+    passed = 0
+    for key in [*range(5000)] * 2:
+        clock.advance(0.3)
+        passed += limiter.allow(key)
+    assert passed == 5000
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_expired_keys_give_their_memory_back(algorithm, clock):
+    limiter, keys = RateLimiter(10, 60, algorithm=algorithm, clock=clock), range(1000, 21_000)
+    keys = list(keys)
+    with measuring() as alive:
+        for key in keys:
+            clock.advance(0.001)
+            limiter.allow(key)
+        full = alive()
+        for _ in range(1000):
+            clock.advance(0.5)
+            limiter.allow("busy")
+        assert full / len(keys) <= 300
+        assert alive() <= 0.05 * full
+
+
+def test_timestamped_keys_are_forgotten_once_behind_and_idle(clock):
+    limiter = RateLimiter(1, 10, clock=clock)
+    with measuring() as alive:
+        for key in range(5000):
+            limiter.allow(key, 0)
+        full = alive()
+        for step in range(200):
+            clock.advance(1)
+            limiter.allow("busy", step)
+        assert alive() <= 0.05 * full
+
+
+def test_a_busy_key_under_a_generous_limit_stays_small(clock):
+    limiter = RateLimiter(10**9, 1, clock=clock)
+    with measuring() as alive:
+        for _ in range(30_000):
+            clock.advance(0.01)
+            limiter.allow("k")
+        assert alive() < 50_000
+
+
+def test_finished_calls_leave_nothing(clock):
+    limiter = RateLimiter(1, 1, max_in_flight=1, clock=clock)
+    with measuring() as alive:
+        for key in range(2000):
+            assert all(passes(limiter, key, hold=1, cost={}, max_wait=5) for _ in range(2))
+        assert alive() < 50_000
+
+
+def test_dropped_limiters_leave_no_thread_and_no_memory():
+    def churn():
+        for _ in range(1000):
+            rate_limited(1, 60)(lambda: None)()
+
+    threads = set(threading.enumerate())
+    churn()
+    gc.collect()
+    with measuring() as alive:
+        gc.disable()
+        try:
+            churn()
+        finally:
+            gc.enable()
+        peak = tracemalloc.get_traced_memory()[1]
+        # What stays is the spare room in the tables that referred to them weakly.
+        assert alive() < 0.1 * peak
+    assert set(threading.enumerate()) <= threads

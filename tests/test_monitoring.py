@@ -1,0 +1,98 @@
+import dataclasses
+import logging
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+from support import in_thread, passes
+from throttle import Event, RateLimiter, RateLimitExceeded, Registry, rate_limited, registry
+from throttle.otel import instrument
+
+
+def test_events(name, clock, events):
+    @rate_limited(2, 10, "user", name=name, cost=2, mode="block", max_wait=10, clock=clock)
+    def call(user):
+        pass
+
+    call("secret")
+    call("secret")
+    registry.get(name).pause("secret", 30)
+    with pytest.raises(RateLimitExceeded):
+        call("secret")
+    assert events == [
+        Event("allowed", name, "secret", 2),
+        Event("allowed", name, "secret", 2, waited=10),
+        Event("paused", name, "secret", retry_after=30),
+        Event("rejected", name, "secret", 2, retry_after=30),
+    ]
+    assert "secret" not in repr(events)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        events[0].kind = "rejected"
+
+
+def test_a_listener_hears_only_while_subscribed():
+    own, heard = Registry(), []
+    limited = rate_limited(9, 60, registry=own)(lambda: None)
+    limited()
+    unsubscribe = own.subscribe(heard.append)
+    limited()
+    limiter = own.add(RateLimiter(1, 60, name="added"))
+    assert [limiter.allow("k"), limiter.allow("k"), limiter.allow("t", 0)] == [True, False, True]
+    unsubscribe()
+    unsubscribe()
+    limited()
+    assert [event.kind for event in heard] == ["allowed", "allowed", "rejected", "allowed"]
+
+
+def test_a_listener_runs_outside_locks_and_its_errors_are_logged(make, caplog):
+    own, seen = Registry(), []
+    limiter = own.add(make(2, 60))
+    own.subscribe(lambda event: 1 / 0)
+    own.subscribe(lambda event: seen.append(in_thread(limiter.remaining_requests).result(5)))
+    assert passes(limiter)
+    assert seen == [1]
+    assert "a listener failed" in caplog.text
+
+
+def test_a_long_wait_is_logged_and_a_short_one_is_not(clock, caplog):
+    caplog.set_level(logging.INFO, "throttle")
+    for name, window in [("quick", 1), ("slow", 45)]:
+        limiter = RateLimiter(1, window, name=name, clock=clock)
+        assert all(passes(limiter, "secret") for _ in range(2))
+    assert caplog.record_tuples == [
+        ("throttle", logging.INFO, "limiter 'slow': waiting 45.0 s (0.0 s so far, 1 in line)")
+    ]
+
+
+def test_opentelemetry(clock, tmp_path):
+    reader, own = InMemoryMetricReader(), Registry()
+    provider = MeterProvider([reader])
+    undo = instrument(provider, own)
+    limiter = own.add(RateLimiter(1, 10, name="api", clock=clock))
+    broken = RateLimiter(1, 10, name="db", store=f"sqlite:///{tmp_path}", on_store_error="allow")
+    assert passes(limiter, "secret")
+    assert passes(limiter, "secret")
+    assert not limiter.allow("secret")
+    limiter.pause("secret", 1)
+    assert own.add(broken).allow("secret")
+    undo()
+    limiter.allow("secret")
+
+    data = reader.get_metrics_data()
+    provider.shutdown()
+    points = {
+        (metric.name, *point.attributes.values()): getattr(point, "value", None) or point.sum
+        for metric in data.resource_metrics[0].scope_metrics[0].metrics
+        for point in metric.data.data_points
+    }
+    assert points == {
+        ("throttle.decisions", "api", "allowed"): 2,
+        ("throttle.decisions", "api", "rejected"): 1,
+        ("throttle.decisions", "db", "allowed"): 1,
+        ("throttle.wait.duration", "api", "allowed"): 10,
+        ("throttle.wait.duration", "api", "rejected"): 0,
+        ("throttle.wait.duration", "db", "allowed"): 0,
+        ("throttle.pauses", "api"): 1,
+        ("throttle.store.errors", "db"): 1,
+    }

@@ -1,0 +1,183 @@
+"""Real processes on one SQLite file or one Redis."""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from support import (
+    in_forked_child,
+    in_thread,
+    passes,
+    passes_async,
+    run_python,
+    start_python,
+    until,
+    wait_until,
+)
+from throttle import RateLimiter, Rule
+from throttle.stores import RedisStore, SQLiteStore
+
+
+def store_at(url, **options):
+    if url.startswith("sqlite"):
+        return SQLiteStore(url.removeprefix("sqlite:///"), **options)
+    return RedisStore(url, **options)
+
+
+def test_eight_processes_racing_on_a_new_store_admit_exactly_the_limit(shared_store, name):
+    racer = """
+        import sys
+        from throttle import RateLimiter
+        limiter = RateLimiter(50, 3600, name=sys.argv[1], store=sys.argv[2])
+        print("ready", flush=True)
+        sys.stdin.read()
+        print(sum(limiter.allow(("user", 7)) for _ in range(40)))
+    """
+    racers = [start_python(racer, name, shared_store) for _ in range(8)]
+    assert [each.stdout.readline() for each in racers] == ["ready\n"] * 8
+    for each in racers:
+        each.stdin.close()
+    admitted = 0
+    for each in racers:
+        with each:
+            admitted += int(each.stdout.read())
+    assert admitted == 50
+
+
+def test_fresh_interpreters_share_one_quota_and_leave_nothing_open(shared_store, name):
+    script = """
+        import asyncio, sys
+        from throttle import RateLimitExceeded, rate_limited
+
+        @rate_limited(3, 3600, key="user", name=sys.argv[1], store=sys.argv[2])
+        async def call(user):
+            print("ran")
+
+        for _ in range(2):
+            try:
+                asyncio.run(call("alice"))
+            except RateLimitExceeded:
+                print("refused")
+    """
+    environment = os.environ | {"PYTHONDEVMODE": "1"}
+    printed = [run_python(script, name, shared_store, env=environment) for _ in range(2)]
+    assert printed == ["ran\nran\n", "ran\nrefused\n"]
+
+
+def test_a_pickled_limiter_shares_its_quota(shared_store, name):
+    store = store_at(shared_store, timeout=2, lease=30)
+    limiter = RateLimiter(3, 3600, burst=Rule(2, 7200), max_in_flight=2, name=name, store=store)
+    assert repr(pickle.loads(pickle.dumps(limiter))) == repr(limiter)
+    assert limiter.allow("k")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        assert sum(pool.map(limiter.allow, ["k"] * 10)) == 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_with_an_open_connection_loses_nothing(shared_store, name):
+    limiter = RateLimiter(1000, 3600, name=name, store=shared_store)
+    assert asyncio.run(limiter.request_async())
+
+    def spend():
+        sync = all(limiter.request() for _ in range(50))
+        return sync and asyncio.run(passes_async(limiter))
+
+    children = [in_forked_child(spend) for _ in range(3)]
+    assert spend()
+    assert all(succeeded() for succeeded in children)
+    assert limiter.remaining_requests() == 1000 - 1 - 4 * 51
+
+
+def test_a_killed_workers_slot_returns_after_the_lease(shared_store, name, clock):
+    worker = """
+        import sys
+        from throttle import RateLimiter
+        from throttle.testing import FixedClock
+        options = {"name": sys.argv[1], "store": sys.argv[2], "clock": FixedClock()}
+        limiter = RateLimiter(10**6, 3600, max_in_flight=1, **options)
+        with limiter.permit("k"):
+            print("running", flush=True)
+            while True:
+                limiter.allow("busy")
+    """
+    options = {"name": name, "store": shared_store, "clock": clock}
+    limiter = RateLimiter(10**6, 3600, max_in_flight=1, **options)
+    with start_python(worker, name, shared_store) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            wait_until(lambda: limiter.remaining_requests("busy") < 10**6 - 100)
+        finally:
+            process.kill()
+    clock.advance(599)
+    assert limiter.status("k").in_flight == 1
+    clock.advance(1)
+    assert passes(limiter, "k", mode="raise")
+    assert limiter.retry_after("busy", cost=10**6) == 3000
+
+
+@pytest.mark.parametrize("change", ["release", "refund", "reset"])
+def test_a_waiter_notices_a_change_made_elsewhere(shared_store, name, change):
+    options = {
+        "name": name,
+        "store": shared_store,
+        "max_in_flight": 1 if change == "release" else 9,
+    }
+    here, elsewhere = RateLimiter(3, 3600, **options), RateLimiter(3, 3600, **options)
+    with elsewhere.permit(cost=1 if change == "release" else 3) as permit:
+        waiter = in_thread(passes, here)
+        with pytest.raises(TimeoutError):
+            waiter.result(timeout=0.05)
+        if change == "refund":
+            permit.settle(2)
+        elif change == "reset":
+            elsewhere.reset(None)
+    assert waiter.result(timeout=2)
+
+
+def test_a_task_cancelled_while_the_store_answers_spends_nothing(shared_store, name):
+    asked, cancelled = threading.Semaphore(0), threading.Event()
+
+    def clock():  # The store reads it in a worker thread, for each operation.
+        if threading.current_thread() is not threading.main_thread():
+            asked.release()
+            cancelled.wait(5)
+        return 0
+
+    async def main():
+        task = asyncio.create_task(passes_async(limiter, hold=5))
+        await until(lambda: asked.acquire(blocking=False))
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+
+    limiter = RateLimiter(1, 60, max_in_flight=1, name=name, store=shared_store, clock=clock)
+    asyncio.run(main())
+    assert asked.acquire(timeout=5)
+    wait_until(lambda: limiter.remaining_requests() == 1)
+    assert limiter.status().in_flight == 0
+
+
+@pytest.mark.parametrize(
+    ("missing", "code"),
+    [
+        ("redis", "throttle.RateLimiter(1, 1, name='x', store='redis://127.0.0.1')"),
+        ("freezegun", "throttle.testing.frozen_time().__enter__()"),
+        ("opentelemetry", "throttle.otel.instrument()"),
+    ],
+)
+def test_a_missing_extra_says_what_to_install(missing, code):
+    script = f"""
+        import sys
+        sys.modules[{missing!r}] = None
+        import throttle.otel, throttle.testing
+        try:
+            {code}
+        except ImportError as error:
+            print(error)
+    """
+    assert f"pip install {missing}" in run_python(script)
