@@ -287,6 +287,14 @@ def test_an_overrun_is_debt(make, algorithm, wait):
     assert (remaining(limiter), limiter.retry_after()) == ([0], wait)
 
 
+def test_a_wait_is_reported_as_at_most_a_hundred_years(make):
+    limiter = make(1, 60, algorithm="token_bucket")
+    with limiter.permit(cost=0) as permit:
+        pass
+    permit.settle(10**12)
+    assert limiter.request().retry_after == limiter.retry_after() == 36_500 * 86_400
+
+
 @every_algorithm
 @pytest.mark.parametrize("forget", ["time", "reset"])
 def test_a_late_refund_takes_nothing_from_other_calls(make, clock, algorithm, forget):

@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ._algorithms import Quota
-from ._checks import SECOND
+from ._checks import MAX_WAIT, SECOND
 from ._rule import Rule
 
 MIN_HINT = SECOND // 20
@@ -68,7 +68,7 @@ class Refusal:
     __slots__ = ("wait", "rule", "blocker")
 
     def __init__(self, wait: int, rule: Rule | None, blocker: Blocker = Blocker.TIME) -> None:
-        self.wait = wait
+        self.wait = wait if wait < MAX_WAIT else MAX_WAIT
         self.rule = rule
         self.blocker = blocker
 
