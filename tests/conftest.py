@@ -1,3 +1,4 @@
+import os
 import uuid
 
 import pytest
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
+
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 
 
 @pytest.fixture

@@ -1,0 +1,58 @@
+import re
+import socket
+import sys
+
+import httpx
+import pytest
+import uvicorn
+
+from fastapi_service import app
+from support import ROOT, in_thread, run, wait_until
+
+
+def output_of(example, *args):
+    return run(sys.executable, ROOT / "examples" / f"{example}.py", *args)
+
+
+@pytest.mark.parametrize(
+    ("example", "output"),
+    [
+        ("api_client", "served 30, refused 0\n"),
+        ("whole_session", "served 8, refused 0\n" * 2),
+        ("llm_batch", "served 30, refused 0\n"),
+        ("retrying", "{'path': '/report'}\n"),
+        ("worker_processes", "served 40, refused 0\n"),
+        (
+            "user_tiers",
+            "free: 2 exports, then retry after 60 s\n"
+            "pro: 7 exports, then retry after 60 s\n"
+            "enterprise: 10 exports\n",
+        ),
+    ],
+)
+def test_an_example(example, output):
+    assert output_of(example) == output
+
+
+def test_workers_on_redis(redis_server):
+    assert output_of("worker_processes", redis_server.url) == "served 40, refused 0\n"
+
+
+def test_the_demo():
+    unlimited, _, held = map(int, re.findall(r"^refused +(\d+)", output_of("demo"), re.MULTILINE))
+    assert (unlimited > 0, held) == (True, 0)
+
+
+def test_the_fastapi_service():
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/search?query=q"
+        serving = in_thread(server.run, [listener])
+        try:
+            wait_until(lambda: server.started)
+            replies = [httpx.get(url, headers={"X-API-Key": key}) for key in "aaaab"]
+        finally:
+            server.should_exit = True
+            serving.result()
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 429, 200]
+    assert 50 <= int(replies[3].headers["Retry-After"]) <= 60

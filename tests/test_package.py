@@ -1,0 +1,41 @@
+import os
+import sys
+import zipfile
+
+import throttle
+from support import ROOT, run, run_python
+
+
+def test_static_types_survive_decorating(tmp_path):
+    command = ["mypy", "--strict", "--follow-imports=silent", "--cache-dir", tmp_path]
+    assert "Success" in run(sys.executable, "-m", *command, "tests/typed_usage.py", cwd=ROOT)
+
+
+def test_importing_loads_no_extra_and_starts_no_thread():
+    script = """
+        import sys, threading
+        import throttle.http, throttle.otel, throttle.stores, throttle.testing
+        throttle.rate_limited(1, 1)(lambda: None)()
+        extras = "redis sqlite3 freezegun trio opentelemetry pytest requests httpx aiohttp".split()
+        print([name for name in extras if name in sys.modules], threading.active_count())
+    """
+    assert run_python(script) == "[] 1\n"
+
+
+def test_only_the_listed_names_are_public():
+    submodules = {"http", "otel", "stores", "testing"}
+    assert {name for name in vars(throttle) if name[0].isalpha()} - submodules == {*throttle.__all__}
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("throttle_decorators-*.whl"))) as wheel:
+        assert "throttle/py.typed" in wheel.namelist()
+        wheel.extractall(site := tmp_path / "site")
+    script = """
+        import throttle.stores
+        throttle.stores.RedisStore("redis://127.0.0.1")  # reads the script's files
+        print(throttle.RateLimiter(1, 1).allow("k"), throttle.__file__)
+    """
+    printed = run_python(script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert printed == f"True {site / 'throttle' / '__init__.py'}\n"

@@ -1,0 +1,70 @@
+"""Read by mypy, never run. An ignore that is not needed is an error too."""
+
+from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
+from typing import assert_type
+
+from throttle import Allowed, RateLimiter, Rejected, Rule, limiter_of, rate_limited
+from throttle.http import retry_after
+from throttle.testing import FixedClock, frozen_time
+
+
+@rate_limited(3, timedelta(seconds=10), key="user", pause_on=retry_after, clock=FixedClock())
+def send(user: str, *, retries: int = 0) -> bool:
+    return True
+
+
+class Client:
+    @rate_limited(1, 1, key=lambda self: self.token)
+    def get(self, path: str) -> bytes:
+        return b""
+
+    @rate_limited(rules=[Rule(9, 1, unit="tokens")], cost=lambda path: {"tokens": len(path)})
+    async def aget(self, path: str) -> bytes:
+        return b""
+
+    @rate_limited(1, 1)
+    @classmethod
+    def over(cls, size: int) -> int:
+        return size
+
+    @staticmethod
+    @rate_limited(1, 1)
+    def under(size: int) -> Iterator[int]:
+        yield size
+
+    @rate_limited(max_in_flight=1)
+    async def stream(self) -> AsyncIterator[str]:
+        yield ""
+
+
+class Subclass(Client):
+    def get(self, path: str) -> bytes:
+        return super().get(path)
+
+
+async def correct(client: Client) -> None:
+    assert_type(send("a", retries=1), bool)
+    assert_type(client.get("/"), bytes)
+    assert_type(await client.aget("/"), bytes)
+    assert_type(Client.over(1), int)
+    assert_type(client.under(1), Iterator[int])
+    assert_type(client.stream(), AsyncIterator[str])
+    assert_type(limiter_of(client.get), RateLimiter)
+    decision = RateLimiter(1, 1).request()
+    if decision:
+        assert_type(decision, Allowed)
+    else:
+        assert_type(decision, Rejected)
+    with frozen_time("2026-01-01") as frozen:
+        assert_type(frozen.elapsed, float)
+
+
+async def wrong(client: Client) -> None:
+    send(1)  # type: ignore[arg-type]
+    send("a", tries=1)  # type: ignore[call-arg]
+    client.get(1)  # type: ignore[arg-type]
+    await client.aget()  # type: ignore[call-arg]
+    Client.over("1")  # type: ignore[arg-type]
+    client.under("1")  # type: ignore[arg-type]
+    rate_limited(1, 1, mode="blocking")  # type: ignore[arg-type]
