@@ -24,7 +24,9 @@ def test_importing_loads_no_extra_and_starts_no_thread():
 
 def test_only_the_listed_names_are_public():
     submodules = {"http", "otel", "stores", "testing"}
-    assert {name for name in vars(throttle) if name[0].isalpha()} - submodules == {*throttle.__all__}
+    assert {name for name in vars(throttle) if name[0].isalpha()} - submodules == {
+        *throttle.__all__
+    }
 
 
 def test_a_built_wheel_works_outside_the_checkout(tmp_path):

@@ -40,6 +40,10 @@ def wall_micros() -> int:
     return (_read_from_depth(time.time_ns) + 500) // 1000
 
 
+def _monotonic_micros() -> int:
+    return _read_from_depth(time.monotonic_ns) // 1000
+
+
 def real_seconds(_read: Callable[[], float] = time.monotonic) -> float:
     """Read a clock that runs on under freezegun, which does not patch default arguments."""
     return _read()
@@ -57,25 +61,27 @@ def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
 
 
 class Timeline:
-    """A clock with its backward steps taken out. The owner's lock guards it."""
+    """A clock with its backward steps taken out. The owner's lock guards it.
 
-    __slots__ = ("_read", "_offset", "_latest")
+    `native` is the real `time.monotonic_ns` for as long as nothing else has been read. That never
+    steps back, so while it is not patched it can be read with no bookkeeping.
+    """
+
+    __slots__ = ("native", "_read", "_offset", "_latest")
 
     def __init__(self, clock: ClockLike | None) -> None:
-        self._read = None if clock is None else reader_of(clock)
+        self.native = time.monotonic_ns if clock is None and not is_frozen() else None
+        self._read = _monotonic_micros if clock is None else reader_of(clock)
         self._offset = 0
         self._latest = -(SECOND**4)
 
     def now(self) -> int:
         """Read the clock once, in microseconds."""
-        if self._read is not None:
-            now = self._read()
-        elif type(read := time.monotonic_ns) is BuiltinFunctionType:
-            now = read() // 1000
-        else:
-            now = _read_from_depth(read) // 1000
-        if self._offset:
-            now += self._offset
+        if native := self.native:
+            if native is time.monotonic_ns:
+                return native() // 1000
+            self._latest, self.native = native() // 1000, None
+        now = self._read() + self._offset
         if now < self._latest:
             self._offset += self._latest - now
             return self._latest

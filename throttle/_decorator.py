@@ -123,7 +123,8 @@ def rate_limited(
         site = Site(
             limiter=None,
             find_limiter=None,
-            key=None if key is None else parameters.compile(key, "key"),
+            key=(lambda *call: None) if key is None else parameters.compile(key, "key"),
+            key_positions=parameters.positions_of(key),
             cost=fixed_cost,
             find_cost=parameters.compile(cost, "cost") if selects_cost else None,
             tier=None if tier is None else parameters.compile(tier, "tier"),

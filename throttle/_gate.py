@@ -15,7 +15,6 @@ from ._running import Running
 from ._runtimes import outcome_of
 from ._simulated import SimulatedClock
 from .stores._base import Book, check_hashable
-from .stores._memory import MemoryBook
 
 T = TypeVar("T")
 
@@ -23,12 +22,13 @@ T = TypeVar("T")
 class Gate:
     """What calls pass through. `frozen_time` puts a second gate in front of a limiter's own.
 
-    `quick` has the demand of each int cost that needs nothing but `book.take`, so long as
-    `waiting` is empty. It stays empty if the limiter uses a feature that needs more.
+    While `waiting` is empty, a call whose int cost is in one of two tables needs nothing but
+    `book.take`: `direct` is for a sync request, and `quick` for any decorated call. A table stays
+    empty if the limiter uses a feature that needs more.
     """
 
     __slots__ = (
-        *("quick", "waiting", "book", "policy", "audience", "check_key"),
+        *("direct", "quick", "waiting", "book", "policy", "audience", "check_key"),
         *("lines", "running", "simulated", "_read_clock"),
     )
 
@@ -51,10 +51,10 @@ class Gate:
         self.choose_path()
 
     def choose_path(self) -> None:
-        """Open or close the quick path, after a change of policy or listeners."""
-        plain = isinstance(self.book, MemoryBook) and self.check_key is check_hashable
-        plain = plain and not (self.audience.listeners or self.policy.max_in_flight)
-        self.quick: dict[int, Demand] = self.policy.untiered.demands if plain else {}
+        """Open or close the short paths, after a change of policy or listeners."""
+        plain = self.check_key is check_hashable and not self.audience.listeners
+        self.direct: dict[int, Demand] = self.policy.untiered.demands if plain else {}
+        self.quick = {} if self.book.remote or self.policy.max_in_flight else self.direct
 
     def now(self) -> int:
         """Read the clock that waits are timed by, in microseconds."""

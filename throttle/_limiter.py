@@ -92,7 +92,7 @@ class RateLimiter:
         gate = self._gate
         if timestamp is not None:
             return self._allow_at(gate, key, instant(timestamp, "timestamp"))
-        demand = gate.quick.get(1)
+        demand = gate.direct.get(1)
         if demand is None or gate.waiting:
             return run_to_end(Call(gate, key, 1, None, _AT_ONCE).admit(False)) is None
         return gate.book.take(key, demand, None, False) is PAID
@@ -104,7 +104,7 @@ class RateLimiter:
     def request(self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None) -> Decision:
         """Spend `cost` if it fits now, and otherwise say how long to wait."""
         gate = self._gate
-        demand = gate.quick.get(cost) if type(cost) is int and tier is None else None
+        demand = gate.direct.get(cost) if type(cost) is int and tier is None else None
         if demand is None or gate.waiting:
             return _decision(run_to_end(Call(gate, key, cost, tier, _AT_ONCE).admit(False)))
         return _decision(gate.book.take(key, demand))

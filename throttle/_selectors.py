@@ -52,6 +52,14 @@ class Parameters:
         check_callback(selector, what)
         return self._callable(selector, what)
 
+    def positions_of(self, selector: object) -> tuple[int, int]:
+        """Return where in `args` a plain name's value is, with no instance and with one.
+
+        A position past the end of `args` says nothing, and -1 is the instance.
+        """
+        position = self._positions.index(selector) if selector in self._positions else sys.maxsize
+        return position, position - self._bound_count
+
     def _describe(self) -> str:
         return f"{self._label}({', '.join(self._all)})"
 
@@ -77,8 +85,7 @@ class Parameters:
         if parameter.kind is Parameter.VAR_KEYWORD:
             return lambda _, __, kwargs: {k: v for k, v in kwargs.items() if k not in self._named}
 
-        position = self._positions.index(name) if name in self._positions else sys.maxsize
-        position_if_bound = position - self._bound_count
+        position, position_if_bound = self.positions_of(name)
         keyword = "" if parameter.kind is Parameter.POSITIONAL_ONLY else name
         default, label = parameter.default, self._label
 

@@ -12,7 +12,7 @@ from ._checks import Duration, duration
 from ._errors import ThrottleError
 from ._events import Cost, log
 from ._limiter import RateLimiter
-from ._operations import Ending, Refusal
+from ._operations import PAID, Ending, Refusal
 from ._selectors import Args, Kwargs, Select
 
 
@@ -22,7 +22,8 @@ class Site:
 
     limiter: RateLimiter | None
     find_limiter: Select | None
-    key: Select | None
+    key: Select
+    key_positions: tuple[int, int]
     cost: Cost
     find_cost: Select | None
     tier: Select | None
@@ -36,16 +37,18 @@ class Site:
         needs_more = self.find_cost or self.tier or self.actual_cost or self.pause_on or manner.hold
         if needs_more or type(cost) is not int:
             return self.new_call
+        position, position_if_bound = self.key_positions
 
         def enter(instance: Any, args: Args, kwargs: Kwargs) -> Call | None:
             limiter = self.limiter or self.limiter_for(instance, args, kwargs)
-            key = find_key(instance, args, kwargs) if find_key else None
+            at = position if instance is None else position_if_bound
+            key = args[at] if 0 <= at < len(args) else find_key(instance, args, kwargs)
             gate = limiter._gate
             demand = gate.quick.get(cost)
             if demand is None or gate.waiting:
                 return Call(gate, key, cost, None, manner)
             verdict = gate.book.take(key, demand)
-            if type(verdict) is not Refusal:
+            if verdict is PAID or type(verdict) is not Refusal:
                 return None
             call = Call(gate, key, cost, None, manner)
             call.refusal = verdict
@@ -62,7 +65,7 @@ class Site:
     def new_call(self, instance: Any, args: Args, kwargs: Kwargs) -> Call:
         """Run the selectors, and check what they give."""
         limiter = self.limiter or self.limiter_for(instance, args, kwargs)
-        key = self.key(instance, args, kwargs) if self.key else None
+        key = self.key(instance, args, kwargs)
         cost = self.find_cost(instance, args, kwargs) if self.find_cost else self.cost
         tier = self.tier(instance, args, kwargs) if self.tier else None
         return Call(limiter._gate, key, cost, tier, self.manner)

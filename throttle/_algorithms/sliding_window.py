@@ -30,7 +30,7 @@ class SlidingWindow(Meter):
             self.trim(now)
             if total - self.base > quota.size:
                 return False
-        self.log += (now, total)
+        self.log += (now, total)  # in one step, so that an interrupt cannot split the pair
         self.total = total
         self.quota = quota
         return True

@@ -4,6 +4,8 @@ from enum import Enum
 from hashlib import blake2b
 from uuid import UUID
 
+from ._base import check_hashable
+
 
 def digest_of(key: object) -> bytes:
     """Return 16 bytes that are the same for equal keys, in every process."""
@@ -28,6 +30,7 @@ def _encode(key: object) -> bytes:
         # No module: a script is __main__ to itself and __mp_main__ to its workers.
         tag, body = b"e", f"{type(key).__qualname__}.{key.name or key.value}".encode()
     else:
+        check_hashable(key)
         raise TypeError(
             f"the key has a {type(key).__name__} in it, which other processes cannot recognise: "
             "use a str, bytes, int, None, UUID, Enum or a tuple of them"

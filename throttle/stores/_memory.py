@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, TypeVar
 
@@ -88,7 +89,8 @@ class MemoryBook(Book, Guarded):
         self, key: Hashable, demand: Demand, terms: Terms | None = None, explain: bool = True
     ) -> Verdict:
         with self.lock:
-            now = self._timeline.now()
+            read = time.monotonic_ns  # Timeline.now's first step, without the cost of a call
+            now = read() // 1000 if read is self._timeline.native else self._timeline.now()
             try:
                 record: Any = self._live[key]
             except (KeyError, TypeError):

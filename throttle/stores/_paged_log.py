@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Self
 
-PAGE = 64  # items
+PAGE = 32  # items
 
 
 class PagedLog:
     """The list operations that SlidingWindow uses.
 
     Items have fixed positions, of which `start` is the first in use. Those from `tail_start` on
-    are in `tail`, and page n has those from n * PAGE.
+    are in `tail`, and page n has those from n * PAGE. `known` has stamps by position that are
+    kept outside their page as well.
     """
 
-    __slots__ = ("start", "tail_start", "tail", "changed", "_pages", "_read")
+    __slots__ = ("start", "tail_start", "tail", "changed", "known", "_pages", "_read")
 
     def __init__(
         self, start: int, tail_start: int, tail: list[int], read: Callable[[int], list[int]]
@@ -24,6 +25,7 @@ class PagedLog:
         self.tail_start = tail_start
         self.tail = tail
         self.changed: dict[int, list[int]] = {}
+        self.known: dict[int, int] = {}
         self._pages: dict[int, list[int]] = {}
         self._read = read
 
@@ -34,6 +36,8 @@ class PagedLog:
         position = self.start + (index if index >= 0 else len(self) + index)
         if position >= self.tail_start:
             return self.tail[position - self.tail_start]
+        if position in self.known:
+            return self.known[position]
         return self._page(position // PAGE)[position % PAGE]
 
     def __setitem__(self, index: int, value: int) -> None:
@@ -54,6 +58,7 @@ class PagedLog:
             self.start += span.stop
             return
         end = self.start + span.start
+        self.known = {}
         if end < self.tail_start:
             self.tail, self.tail_start = self._page(end // PAGE), end - end % PAGE
         del self.tail[end - self.tail_start :]
@@ -61,7 +66,8 @@ class PagedLog:
     def spill(self) -> None:
         """Move whole pages out of the tail, leaving it the latest item."""
         while len(self.tail) > PAGE:
-            self.changed[self.tail_start // PAGE] = self.tail[:PAGE]
+            number = self.tail_start // PAGE
+            self.changed[number] = self._pages[number] = self.tail[:PAGE]
             self.tail = self.tail[PAGE:]
             self.tail_start += PAGE
 

@@ -43,6 +43,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 def prepare(connection: sqlite3.Connection) -> None:
     """Give an empty file the schema. Refuse, without writing, one that is not ours to write."""
     if _is_empty(connection):
+        connection.execute("PRAGMA page_size = 1024")  # A commit writes whole pages.
         with connection:
             connection.execute("BEGIN IMMEDIATE")
             for statement in _SCHEMA if _is_empty(connection) else ():
@@ -204,11 +205,13 @@ class Row:
         log: Any = meter.log
         if isinstance(log, list):
             if len(log) <= PAGE:
-                return meter.head, meter.base, meter.total, 0, 0, log
+                return meter.head, meter.base, meter.total, log
             log = PagedLog(0, 0, log, partial(self._read_page, meter.quota.id))
         log.spill()
         logs[meter.quota.id] = log
-        return meter.head, meter.base, meter.total, log.start, log.tail_start, log.tail
+        # Every operation looks at the oldest stamp, and this way most need no page.
+        oldest = log[meter.head]
+        return meter.head, meter.base, meter.total, log.tail, log.start, log.tail_start, oldest
 
     def _decode_meter(self, quota: Quota, fields: list[Any]) -> Meter:
         meter = METERS[quota.algorithm](quota, 0)
@@ -218,9 +221,11 @@ class Row:
         elif isinstance(meter, FixedWindow):
             meter.closes, meter.count = fields
         elif isinstance(meter, SlidingWindow):
-            meter.head, meter.base, meter.total, start, tail_start, meter.log = fields
-            if start or tail_start:
+            meter.head, meter.base, meter.total, meter.log, *paging = fields
+            if paging:
+                start, tail_start, oldest = paging
                 log = PagedLog(start, tail_start, meter.log, partial(self._read_page, quota.id))
+                log.known[start + meter.head] = oldest
                 self._pages[quota.id] = log.pages_in_use()
                 meter.log = log  # type: ignore[assignment]
         return meter

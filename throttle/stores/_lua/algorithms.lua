@@ -49,6 +49,12 @@ function builders.sliding_window()
   local sliding = {}
   local WRAP = 2 ^ 52 -- Running totals wrap around; only their differences matter.
 
+  local function entry_at(meter, entry)
+    local packed, offset = locate(meter, entry)
+    local stamp, total = struct.unpack(ENTRY, packed, offset + 1)
+    return stamp, total
+  end
+
   -- Searches from `low` for the first entry whose stamp, or whose total over the base, is above
   -- `value`, in time logarithmic in the distance.
   local function first_above(meter, value, low, by_total)
@@ -68,23 +74,23 @@ function builders.sliding_window()
   end
 
   function sliding.new(quota)
-    return { quota = quota, head = 0, base = 0, total = 0, tail_start = 0, tail = {} }
+    return { quota = quota, head = 0, base = 0, total = 0, tail_start = 0, tail = '' }
   end
 
   function sliding.used(meter, _, now)
-    local head = first_above(meter, now - meter.quota[WINDOW], meter.head)
-    if head > meter.head then
+    -- `oldest` is the stamp at `head`, kept so that no page is read until something expires.
+    if meter.oldest and meter.oldest <= now - meter.quota[WINDOW] then
+      local head = first_above(meter, now - meter.quota[WINDOW], meter.head + 1)
       local _, base = entry_at(meter, head - 1)
       meter.head, meter.base = head, base
+      meter.oldest = head < end_of(meter) and entry_at(meter, head) or nil
     end
     return (meter.total - meter.base) % WRAP
   end
 
   function sliding.charge(meter, _, now, cost)
-    local tail = meter.tail
-    meter.total = (meter.total + cost) % WRAP
-    tail[#tail + 1] = now
-    tail[#tail + 1] = meter.total
+    meter.total, meter.oldest = (meter.total + cost) % WRAP, min(meter.oldest or now, now)
+    meter.tail = meter.tail .. struct.pack(ENTRY, now, meter.total)
   end
 
   function sliding.wait(meter, quota, now, need)
@@ -113,22 +119,27 @@ function builders.sliding_window()
     local kept = max(sum_before(start), sum_before(stop) - amount)
     amount = sum_before(stop) - kept
     for entry = start, end_of(meter) - 1 do
-      local items, at = locate(meter, entry, true)
-      local sum = (items[at + 1] - meter.base) % WRAP
-      items[at + 1] = (meter.base + (entry < stop and min(sum, kept) or sum - amount)) % WRAP
+      local packed, offset, field = locate(meter, entry)
+      local at, total = struct.unpack(ENTRY, packed, offset + 1)
+      local sum = (total - meter.base) % WRAP
+      total = (meter.base + (entry < stop and min(sum, kept) or sum - amount)) % WRAP
+      local after = packed:sub(offset + ENTRY_BYTES + 1)
+      packed = packed:sub(1, offset) .. struct.pack(ENTRY, at, total) .. after
+      if field then pages[field], changed_pages[field] = packed, packed else meter.tail = packed end
     end
     meter.total = (meter.total - amount) % WRAP
   end
 
   function sliding.expiry(meter, now)
     if meter.total == meter.base then return now end
-    return meter.tail[#meter.tail - 1] + meter.quota[WINDOW]
+    return struct.unpack(ENTRY, meter.tail, #meter.tail - ENTRY_BYTES + 1) + meter.quota[WINDOW]
   end
 
   function sliding.rewind(meter, now)
     local future = first_above(meter, now, meter.head)
     if future < end_of(meter) then
-      drop_from(meter, future)
+      local packed, offset = locate(meter, future)
+      meter.tail, meter.tail_start = packed:sub(1, offset), future - offset / ENTRY_BYTES
       sliding.charge(meter, nil, now, 0)
     end
   end
@@ -139,6 +150,7 @@ end
 function builders.token_bucket()
   local bucket = {}
   local MAX_MARKS = 64
+  local fmod = math.fmod
 
   -- Returns the quotient and remainder of a * b / divisor, whose product may be past 2^53.
   local function multiply_divide(a, b, divisor)

@@ -33,7 +33,7 @@ local had_pages
 for id, meter in pairs(account.meters) do
   if meter.serial then
     had_pages = had_pages or {}
-    had_pages[id] = pages_of(meter)
+    had_pages[id] = { pages_of(meter) }
   end
 end
 
@@ -44,7 +44,9 @@ local reply, changed = operations[request[1]](request[3], request[4])
 if not changed and not stepped_back then return reply end
 
 -- The first write is one that a full server refuses, so that it refuses the operation whole.
-if serial and changed then redis.call('SET', KEYS[2], cmsgpack.pack(serial, reply), 'PX', REPLY_TTL) end
+if serial and changed then
+  redis.call('SET', KEYS[2], cmsgpack.pack(serial, reply), 'PX', REPLY_TTL)
+end
 local lifetime = expiry() - now
 if lifetime <= 0 then
   redis.call('UNLINK', KEY)
@@ -56,8 +58,15 @@ end
 account.at = now
 redis.call('HSET', KEY, FIELD, cmsgpack.pack(account))
 redis.call('PEXPIRE', KEY, ceil(lifetime / 1000) + 1 + (request[2] and INJECTED_CLOCK_TTL or 0))
-for field, page in pairs(changed_pages or NONE) do
-  redis.call('HSET', KEY, field, cmsgpack.pack(page))
+for field, page in pairs(changed_pages) do redis.call('HSET', KEY, field, page) end
+for id, had in pairs(had_pages or NONE) do
+  local meter, first, last = account.meters[id], 0, -1
+  if meter and meter.serial == had[1] then first, last = select(2, pages_of(meter)) end
+  for number = had[2], min(had[3], first - 1) do
+    redis.call('HDEL', KEY, page_field(had[1], number))
+  end
+  for number = max(had[2], last + 1), had[3] do
+    redis.call('HDEL', KEY, page_field(had[1], number))
+  end
 end
-for id, had in pairs(had_pages or NONE) do delete_unused_pages(had, account.meters[id]) end
 return reply

@@ -1,0 +1,195 @@
+"""What one call costs in memory. Every limiter has a window of an hour."""
+
+import asyncio
+import compileall
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from functools import partial
+from subprocess import check_output
+
+import aiolimiter
+import limits
+import pyrate_limiter
+import ratelimit
+import throttled
+import wrapt
+
+import throttle
+from throttle import RateLimiter, rate_limited
+from timing import race, repeating, show, target
+
+HOUR = 3600
+MOVING = "limits, moving window"
+DEQUE = "wrapt around a locked deque"
+
+
+def moving_window(count):
+    limiter = limits.strategies.MovingWindowRateLimiter(limits.storage.MemoryStorage())
+    return partial(limiter.hit, limits.RateLimitItemPerHour(count))
+
+
+def throttled_py(count, **options):
+    store = throttled.MemoryStore(options={"MAX_SIZE": 100_000})
+    return throttled.Throttled(quota=throttled.per_hour(count), store=store, **options)
+
+
+def allow():
+    deciders = {
+        "throttle": lambda count: RateLimiter(count, HOUR).allow,
+        MOVING: moving_window,
+        "throttled-py, token bucket": lambda count: throttled_py(count).limit,
+    }
+
+    def set_up(build, count, keys):
+        decide = build(count)
+        for key in keys:
+            decide(key)
+        return repeating(decide, keys * max(1, 2000 // len(keys)))
+
+    results = {}
+    for outcome, count in (("admitted", 5000), ("refused", 1)):
+        for keys in (["user"], [f"user-{n}" for n in range(10_000)]):
+            title = f"allow, {outcome}, {len(keys):,} key{'s' * (len(keys) > 1)}"
+            contenders = {
+                name: partial(set_up, each, count, keys) for name, each in deciders.items()
+            }
+            times = results[title] = race(contenders, rounds=21)
+            show(title, times, "throttle")
+            target(
+                f"the speed of {title} over limits", times[MOVING] / times["throttle"], at_least=4
+            )
+    return results
+
+
+def locked_deque(count, is_async):
+    logs, lock = defaultdict(deque), threading.Lock()
+
+    def spend(key):
+        with lock:
+            now, log = time.monotonic(), logs[key]
+            while log and log[0] <= now - HOUR:
+                log.popleft()
+            if len(log) >= count:
+                raise RuntimeError("refused")
+            log.append(now)
+
+    def wrapper(wrapped, instance, args, kwargs):
+        spend(args[0] if args else kwargs["user"])
+        return wrapped(*args, **kwargs)
+
+    async def async_wrapper(wrapped, instance, args, kwargs):
+        spend(args[0] if args else kwargs["user"])
+        return await wrapped(*args, **kwargs)
+
+    return wrapt.decorator(async_wrapper if is_async else wrapper)
+
+
+def decorated():
+    count, users = 5000, ["user"] * 2000
+
+    def function(user):
+        return user
+
+    async def coroutine(user):
+        return user
+
+    def in_aiolimiter(wrapped):
+        limiter = aiolimiter.AsyncLimiter(count, HOUR)
+
+        async def wrapper(user):
+            async with limiter:
+                return await wrapped(user)
+
+        return wrapper
+
+    def pyrate():
+        return pyrate_limiter.Limiter(pyrate_limiter.Rate(count, HOUR * 1000)).as_decorator()
+
+    def sync_round(build):
+        return repeating(build()(function), users)
+
+    def async_round(build):
+        limited = build()(coroutine)
+
+        async def run():
+            for user in users:
+                await limited(user)
+
+        return lambda: loop.run_until_complete(run()), len(users)
+
+    shared = {"throttle": lambda: rate_limited(count, HOUR, key="user")}
+    sync = shared | {
+        DEQUE: lambda: locked_deque(count, is_async=False),
+        "wrapt with no limiter": lambda: wrapt.decorator(lambda f, _, a, k: f(*a, **k)),
+        "pyrate-limiter (no key)": pyrate,
+        "throttled-py (no key)": lambda: throttled_py(count, key="k"),
+        "ratelimit (no key, fixed window)": lambda: ratelimit.limits(count, HOUR),
+    }
+    asynchronous = shared | {
+        DEQUE: lambda: locked_deque(count, is_async=True),
+        "pyrate-limiter (no key)": pyrate,
+        "aiolimiter (no key, leaky bucket)": lambda: in_aiolimiter,
+    }
+    loop, results = asyncio.new_event_loop(), {}
+    for kind, builders, set_up in (
+        ("sync", sync, sync_round),
+        ("async", asynchronous, async_round),
+    ):
+        title = f"decorated {kind} call"
+        times = race({name: partial(set_up, build) for name, build in builders.items()}, rounds=61)
+        show(title, results.setdefault(title, times), DEQUE)
+        target(f"a {title} over the locked deque", times["throttle"] / times[DEQUE], at_most=1.4)
+    loop.close()
+    return results
+
+
+class SteppingClock:
+    """Moves a millisecond at each reading, so that one entry of a full log expires."""
+
+    milliseconds = 0
+
+    def now(self):
+        self.milliseconds += 1
+        return self.milliseconds / 1000
+
+
+def scaling_of(make, large, calls, rounds, at_most):
+    """Compare a full log of `large` with one of 100, and a cost of 10,000 with one of 1."""
+
+    def contender(limiter, entries, cost=1):
+        for _ in range(entries):
+            assert limiter.request(cost=cost)
+        return lambda: repeating(lambda _: limiter.request(cost=cost), range(calls))
+
+    def admitting(entries, cost=1):
+        return contender(make(entries * cost, entries / 1000, clock=SteppingClock()), entries, cost)
+
+    def refusing(entries):
+        return contender(make(entries, HOUR), entries)
+
+    for title, small_case, large_case in (
+        (f"a full log of {large:,} over one of 100, admitting", admitting(100), admitting(large)),
+        (f"a full log of {large:,} over one of 100, refusing", refusing(100), refusing(large)),
+        ("a cost of 10,000 over one of 1", admitting(100), admitting(100, 10_000)),
+    ):
+        times = race({"small": small_case, "large": large_case}, rounds)
+        target(title, times["large"] / times["small"], at_most=at_most)
+
+
+def scaling():
+    print("\nscaling in memory")
+    scaling_of(RateLimiter, 1_000_000, calls=2000, rounds=41, at_most=1.5)
+
+
+def importing():
+    def seconds_for(module):
+        timer = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+        return float(check_output([sys.executable, "-c", timer.format(module)]))
+
+    compileall.compile_dir(throttle.__path__[0], quiet=1)  # as installing does
+    rounds = [(seconds_for("throttle"), seconds_for("wrapt")) for _ in range(21)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
+    print(f"\nimport throttle: {ours * 1000:.0f} ms; import wrapt: {theirs * 1000:.0f} ms")
+    target("importing throttle over importing wrapt", ours / theirs, at_most=1.3)

@@ -1,0 +1,49 @@
+"""The pictures in docs/."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from throttle import RateLimiter
+from throttle.testing import FixedClock
+
+DOCS = Path(__file__).parent.parent / "docs"
+OURS, OTHERS = "#1f6fb2", "#a7adb4"
+
+
+def draw_speed(results):
+    """Draw a panel of bars for each title in `results`, which holds seconds by contender."""
+    heights = [len(times) for times in results.values()]
+    figure, panels = plt.subplots(
+        len(results), sharex=True, figsize=(8, 5.2), height_ratios=heights, layout="constrained"
+    )
+    for panel, (title, times) in zip(panels, results.items(), strict=True):
+        names = sorted(times, key=times.get, reverse=True)
+        colours = [OURS if name == "throttle" else OTHERS for name in names]
+        bars = panel.barh(names, [times[name] * 1e6 for name in names], color=colours)
+        panel.bar_label(bars, fmt="%.1f", padding=3)
+        panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("microseconds per call (less is better)")
+    figure.savefig(DOCS / "speed.png", dpi=100)
+
+
+def draw_algorithms():
+    attempts = [0, 7, 7.5, 8, 8.5, 9, 10, 10.5, 11, 11.5, 12, 14, 16, 17, 17.5, 18, 20, 20.5, 21]
+    figure, panel = plt.subplots(figsize=(8, 2.3), layout="constrained")
+    for algorithm in ("fixed_window", "token_bucket", "sliding_window"):
+        clock = FixedClock()
+        limiter = RateLimiter(4, 10, algorithm=algorithm, clock=clock)
+        for moment in attempts:
+            clock.advance(moment - clock.now())
+            marker, colour = ("o", OURS) if limiter.allow("key") else ("x", OTHERS)
+            panel.plot(moment, algorithm, marker, color=colour, markersize=7)
+    panel.set_title("4 per 10 seconds, the same attempts: ● allowed, x refused", loc="left")
+    panel.set_xlabel("seconds")
+    panel.margins(y=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "algorithms.png", dpi=100)
+
+
+if __name__ == "__main__":
+    draw_algorithms()

@@ -1,0 +1,53 @@
+"""Run the benchmarks that are named on the command line, or all of them and draw the chart."""
+
+import argparse
+import gc
+import platform
+import sys
+from pathlib import Path
+
+# The benchmarks use the examples' stand-in vendor and the tests' Redis server.
+sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("examples", "tests")]
+
+import calls
+import footprint
+import pictures
+import stores
+import timing
+import waiting
+
+BENCHMARKS = {
+    "tasks": waiting.tasks,
+    "threads": waiting.threads,
+    "sweeping": footprint.sweeping,
+    "memory": footprint.memory,
+    "import": calls.importing,
+    "scaling": calls.scaling,
+    "vendor": waiting.vendor,
+    "settling": waiting.settling,
+    "allow": calls.allow,
+    "decorated": calls.decorated,
+    "redis": stores.redis_,
+    "sqlite": stores.sqlite,
+}
+CHARTED = ["allow, admitted, 10,000 keys", "decorated sync call", "decorated async call"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"there is no {', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    gc.freeze()  # or each full collection would walk all that the peers imported
+    results = {}
+    for name in names or BENCHMARKS:
+        results |= BENCHMARKS[name]() or {}
+    if not names:
+        pictures.draw_speed({title: results[title] for title in CHARTED})
+    print(f"\nTargets missed: {'; '.join(timing.misses) or 'none'}")
+
+
+if __name__ == "__main__":
+    main()
