@@ -1,14 +1,18 @@
 """Timing contenders side by side, and printing how they compare."""
 
 import gc
-import statistics
 import time
+from operator import truediv
+from statistics import median
 
 misses = []
 
 
 def race(contenders, rounds):
-    """Return each contender's seconds per call, as the median of interleaved rounds.
+    """Return each contender's seconds per call, from interleaved rounds.
+
+    The first has its median time. The others have that times their median ratio to it within a
+    round, which holds still when the machine's speed does not.
 
     A contender is a function that sets up a round, and returns (run, the calls that run makes).
     """
@@ -22,7 +26,10 @@ def race(contenders, rounds):
             samples[name].append((time.perf_counter() - began) / calls)
             if "limits" in name:
                 time.sleep(0.05)  # for its expiry thread, which would slow the next contender
-    return {name: statistics.median(times) for name, times in samples.items()}
+    first = next(iter(samples.values()))
+    return {
+        name: median(first) * median(map(truediv, times, first)) for name, times in samples.items()
+    }
 
 
 def repeating(function, arguments):

@@ -124,7 +124,7 @@ def rate_limited(
             limiter=None,
             find_limiter=None,
             key=(lambda *call: None) if key is None else parameters.compile(key, "key"),
-            key_positions=parameters.positions_of(key),
+            key_position=parameters.position_of(key),
             cost=fixed_cost,
             find_cost=parameters.compile(cost, "cost") if selects_cost else None,
             tier=None if tier is None else parameters.compile(tier, "tier"),

@@ -52,13 +52,9 @@ class Parameters:
         check_callback(selector, what)
         return self._callable(selector, what)
 
-    def positions_of(self, selector: object) -> tuple[int, int]:
-        """Return where in `args` a plain name's value is, with no instance and with one.
-
-        A position past the end of `args` says nothing, and -1 is the instance.
-        """
-        position = self._positions.index(selector) if selector in self._positions else sys.maxsize
-        return position, position - self._bound_count
+    def position_of(self, selector: object) -> int:
+        """Return the position of the parameter that `selector` names, or one past any call's."""
+        return self._positions.index(selector) if selector in self._positions else sys.maxsize
 
     def _describe(self) -> str:
         return f"{self._label}({', '.join(self._all)})"
@@ -85,7 +81,8 @@ class Parameters:
         if parameter.kind is Parameter.VAR_KEYWORD:
             return lambda _, __, kwargs: {k: v for k, v in kwargs.items() if k not in self._named}
 
-        position, position_if_bound = self.positions_of(name)
+        position = self.position_of(name)
+        position_if_bound = position - self._bound_count
         keyword = "" if parameter.kind is Parameter.POSITIONAL_ONLY else name
         default, label = parameter.default, self._label
 

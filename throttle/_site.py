@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,9 @@ from ._call import Call, Manner
 from ._checks import Duration, duration
 from ._errors import ThrottleError
 from ._events import Cost, log
+from ._gate import Gate
 from ._limiter import RateLimiter
-from ._operations import PAID, Ending, Refusal
+from ._operations import Ending, Refusal
 from ._selectors import Args, Kwargs, Select
 
 
@@ -23,7 +24,7 @@ class Site:
     limiter: RateLimiter | None
     find_limiter: Select | None
     key: Select
-    key_positions: tuple[int, int]
+    key_position: int  # where in a plain function's args the key is, if it is one of them
     cost: Cost
     find_cost: Select | None
     tier: Select | None
@@ -31,30 +32,11 @@ class Site:
     actual_cost: Callable[[Any], Cost | None] | None
     pause_on: Callable[[Any], Duration | None] | None
 
-    def entry(self) -> Callable[[Any, Args, Kwargs], Call | None]:
-        """Return the function that begins a call. Its None means admitted, with no more to do."""
-        cost, find_key, manner = self.cost, self.key, self.manner
-        needs_more = self.find_cost or self.tier or self.actual_cost or self.pause_on or manner.hold
-        if needs_more or type(cost) is not int:
-            return self.new_call
-        position, position_if_bound = self.key_positions
-
-        def enter(instance: Any, args: Args, kwargs: Kwargs) -> Call | None:
-            limiter = self.limiter or self.limiter_for(instance, args, kwargs)
-            at = position if instance is None else position_if_bound
-            key = args[at] if 0 <= at < len(args) else find_key(instance, args, kwargs)
-            gate = limiter._gate
-            demand = gate.quick.get(cost)
-            if demand is None or gate.waiting:
-                return Call(gate, key, cost, None, manner)
-            verdict = gate.book.take(key, demand)
-            if verdict is PAID or type(verdict) is not Refusal:
-                return None
-            call = Call(gate, key, cost, None, manner)
-            call.refusal = verdict
-            return call
-
-        return enter
+    @property
+    def plain_cost(self) -> int:
+        """The cost to look up in `Gate.quick`, or -1, which is never there, if more is needed."""
+        needs_more = self.find_cost or self.tier or self.actual_cost or self.pause_on
+        return self.cost if type(self.cost) is int and not (needs_more or self.manner.hold) else -1
 
     def limiter_for(self, instance: Any, args: Args, kwargs: Kwargs) -> RateLimiter:
         """Find the limiter of a call."""
@@ -66,9 +48,18 @@ class Site:
         """Run the selectors, and check what they give."""
         limiter = self.limiter or self.limiter_for(instance, args, kwargs)
         key = self.key(instance, args, kwargs)
+        return self.call_at(limiter._gate, key, None, instance, args, kwargs)
+
+    def call_at(
+        self, gate: Gate, key: Hashable, verdict: object, instance: Any, args: Args, kwargs: Kwargs
+    ) -> Call:
+        """Do the rest of `new_call`, for a call that may have been refused once already."""
         cost = self.find_cost(instance, args, kwargs) if self.find_cost else self.cost
         tier = self.tier(instance, args, kwargs) if self.tier else None
-        return Call(limiter._gate, key, cost, tier, self.manner)
+        call = Call(gate, key, cost, tier, self.manner)
+        if isinstance(verdict, Refusal):
+            call.refusal = verdict
+        return call
 
     def returned(self, call: Call, result: object) -> Future[None] | None:
         """End a call that returned. Return the store's work, if it is worth waiting for."""

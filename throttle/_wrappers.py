@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ._call import Call
-from ._operations import Ending
+from ._operations import PAID, Ending
 from ._runtimes import outcome_of, run_to_end, running_loop
 from ._selectors import Args, Kwargs
 from ._site import Site
@@ -51,12 +51,17 @@ def _hides_coroutine(function: Any) -> bool:
 
 
 def _for_function(site: Site) -> Wrapper:
-    enter = site.entry()
+    cost, at = site.plain_cost, site.key_position
 
     def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        call = enter(instance, args, kwargs)
-        if call is None:
+        # These four lines are in the coroutine's wrapper too: a shared function would slow both.
+        gate = (site.limiter or site.limiter_for(instance, args, kwargs))._gate
+        key = args[at] if instance is None and at < len(args) else site.key(instance, args, kwargs)
+        demand = None if gate.waiting else gate.quick.get(cost)
+        verdict = None if demand is None else gate.book.take(key, demand)
+        if verdict is PAID:
             return wrapped(*args, **kwargs)
+        call = site.call_at(gate, key, verdict, instance, args, kwargs)
         try:
             run_to_end(call.start(False))
             result = wrapped(*args, **kwargs)
@@ -70,12 +75,16 @@ def _for_function(site: Site) -> Wrapper:
 
 
 def _for_coroutine(site: Site) -> Wrapper:
-    enter = site.entry()
+    cost, at = site.plain_cost, site.key_position
 
     async def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        call = enter(instance, args, kwargs)
-        if call is None:
+        gate = (site.limiter or site.limiter_for(instance, args, kwargs))._gate
+        key = args[at] if instance is None and at < len(args) else site.key(instance, args, kwargs)
+        demand = None if gate.waiting else gate.quick.get(cost)
+        verdict = None if demand is None else gate.book.take(key, demand)
+        if verdict is PAID:
             return await wrapped(*args, **kwargs)
+        call = site.call_at(gate, key, verdict, instance, args, kwargs)
         try:
             await call.start(True)
             result = await wrapped(*args, **kwargs)
