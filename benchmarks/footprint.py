@@ -49,16 +49,18 @@ def memory():
 
 
 def sweeping():
-    print("\nwhile 1,000,000 keys expire")
+    print("\nsweeping 1,000,000 keys")
     clock = SkippingClock()
     limiter = RateLimiter(10, HOUR, clock=clock)
-    for n in range(1_000_000):
-        limiter.allow(f"user-{n}")
-    gc.collect()
-    clock.skipped += HOUR
-    slowest = 0
-    for _ in range(100_000):
-        began = time.perf_counter()
-        limiter.allow("busy")
-        slowest = max(slowest, time.perf_counter() - began)
-    target("the slowest call, in ms,", slowest * 1000, at_most=5)
+    for state, skip in (("expiring", HOUR), ("alive", 60), ("expiring after a sweep", HOUR)):
+        if "after" not in state:
+            for n in range(1_000_000):
+                limiter.allow(f"user-{n}")
+            gc.collect()
+        clock.skipped += skip
+        slowest = 0
+        for _ in range(50_000):
+            began = time.perf_counter()
+            limiter.allow("busy")
+            slowest = max(slowest, time.perf_counter() - began)
+        target(f"the slowest call in ms, with the keys {state},", slowest * 1000, at_most=5)

@@ -13,11 +13,11 @@ from .._ledger import Account
 from .._locks import Guarded
 from .._operations import PAID, Demand, Refusal, Settlement, Snapshot, Terms, Verdict
 from ._base import Book, Store, check_hashable
+from ._generations import Generations
 
 T = TypeVar("T")
 
 _MINUTE = 60 * SECOND
-_SWEEP_BATCH = 128
 _UNEXPLAINED = Refusal(0, None)
 
 
@@ -59,18 +59,13 @@ Record = Meter | Account | Replayed
 
 
 class MemoryBook(Book, Guarded):
-    """Records in two generations.
-
-    Once a period every record becomes `_old`, and each call then sorts a batch of those: the
-    living move back and the rest are dropped. A dict never shrinks, but this way it is replaced.
-    """
+    """One limiter's records. Once a period, calls take turns to sweep out those that expired."""
 
     def __init__(self, clock: ClockLike | None) -> None:
         Guarded.__init__(self)
         self.clock = clock
         self._timeline = Timeline(clock)
-        self._live: dict[Hashable, Record] = {}
-        self._old: dict[Hashable, Record] = {}
+        self._records: Generations[Record] = Generations()
         self._span = 0  # the longest window seen
         self._has_slots = False
         self._sweep_at = self._next_period = self._newest = self._touched = -(SECOND**4)
@@ -81,18 +76,20 @@ class MemoryBook(Book, Guarded):
 
     def after_fork(self) -> None:
         # The parent's calls will not end here, so their slots would never come free.
-        for record in (*self._live.values(), *self._old.values()) if self._has_slots else ():
+        for _, record in self._records if self._has_slots else ():
             if isinstance(record, Account):
                 record.slots = {}
 
     def take(
         self, key: Hashable, demand: Demand, terms: Terms | None = None, explain: bool = True
     ) -> Verdict:
-        with self.lock:
+        lock = self.lock
+        try:  # `with` would add an eighth to a decision.
+            lock.acquire()
             read = time.monotonic_ns  # Timeline.now's first step, without the cost of a call
             now = read() // 1000 if read is self._timeline.native else self._timeline.now()
             try:
-                record: Any = self._live[key]
+                record: Any = self._records.recent[key]
             except (KeyError, TypeError):
                 record = None
             if record is None:
@@ -110,6 +107,11 @@ class MemoryBook(Book, Guarded):
             if now >= self._sweep_at:
                 self._sweep(now)
             return verdict
+        finally:
+            try:
+                lock.release()
+            except RuntimeError:  # Ctrl-C came before the lock did.
+                pass
 
     def take_at(self, key: Hashable, demand: Demand, timestamp: int) -> Verdict:
         """Decide at the caller's timestamp, or at the key's latest if that is later."""
@@ -122,7 +124,7 @@ class MemoryBook(Book, Guarded):
             if not isinstance(replayed, Replayed):
                 if replayed is not None and self._is_alive(replayed, now):
                     raise _mixed_time()
-                replayed = self._live[key] = Replayed(timestamp, self._touched)
+                replayed = self._records.recent[key] = Replayed(timestamp, self._touched)
             replayed.touched = self._touched
             replayed.latest = at = max(replayed.latest, timestamp)
             self._newest = max(self._newest, at)
@@ -151,27 +153,24 @@ class MemoryBook(Book, Guarded):
 
     def reset(self, key: Hashable) -> None:
         with self.lock:
-            self._keep_slots(key, self._live.pop(key, None) or self._old.pop(key, None))
+            self._records.revive(key)
+            self._keep_slots(key, self._records.recent.pop(key, None))
 
     def reset_all(self) -> None:
         with self.lock:
-            generations, self._live, self._old = (self._live, self._old), {}, {}
-            for generation in generations:
-                for key, record in generation.items():
-                    self._keep_slots(key, record)
+            old, self._records = self._records, Generations()
+            for key, record in old if self._has_slots else ():
+                self._keep_slots(key, record)
 
     def _keep_slots(self, key: Hashable, record: Record | None) -> None:
         if isinstance(record, Account) and record.slots:
             record.reset()
-            self._live[key] = record
+            self._records.recent[key] = record
 
     def _find(self, key: Hashable, now: int) -> Record | None:
-        record = self._live.get(key)
-        if record is None and (record := self._old.get(key)) is not None:
-            self._live[key] = record
-            del self._old[key]
-            if isinstance(record, Meter):
-                record.trim(now)  # The sweep will not reach it now.
+        record = self._records.recent.get(key)
+        if record is None and isinstance(record := self._records.revive(key), Meter):
+            record.trim(now)  # The sweep may not reach it now.
         return record
 
     def _first_record(
@@ -182,7 +181,7 @@ class MemoryBook(Book, Guarded):
             self._span = demand.span
         record, quota = self._find(key, now), demand.sole
         if record is None and quota is not None and terms is None:
-            record = self._live[key] = METERS[quota.algorithm](quota, now)
+            record = self._records.recent[key] = METERS[quota.algorithm](quota, now)
         return record
 
     def _change(self, key: Hashable, now: int, operation: Callable[..., T], *args: object) -> T:
@@ -194,25 +193,18 @@ class MemoryBook(Book, Guarded):
         if account.slots:
             self._has_slots = True
         if (kept := _compact(account)) is not None:
-            self._live[key] = kept
+            self._records.recent[key] = kept
         else:
-            self._live.pop(key, None)
+            self._records.recent.pop(key, None)
         return result
 
     def _sweep(self, now: int) -> None:
-        if not self._old and now >= self._next_period:
-            self._old, self._live = self._live, {}
-            self._next_period = now + min(self._span, _MINUTE)
-            self._sweep_at = now
-        old, live = self._old, self._live
-        for _ in range(min(len(old), _SWEEP_BATCH)):
-            key, record = old.popitem()
-            live[key] = record  # First, so that an interrupt in the check cannot lose it.
-            if not self._is_alive(record, now):
-                del live[key]
-        if not old:
-            self._old = {}
-            self._sweep_at = self._next_period
+        records = self._records
+        if not records.is_sweeping and now >= self._next_period:
+            records.begin_pass()
+            self._next_period = now + min(max(self._span, SECOND), _MINUTE)
+        records.sweep(self._is_alive, now)
+        self._sweep_at = now if records.is_sweeping else self._next_period
 
     def _is_alive(self, record: Record, now: int) -> bool:
         if isinstance(record, Replayed):

@@ -1,0 +1,67 @@
+"""Records by key, swept a little at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Generic, TypeVar
+
+R = TypeVar("R")
+
+_BATCH = 128
+_SHARDS = 61
+
+
+class Generations(Generic[R]):
+    """`recent` has the records used since the latest pass began. The rest are idle, in shards.
+
+    A pass empties `recent` and then each shard, and files what is still alive in new shards. So
+    dicts, which never shrink, are replaced, and no sweep makes a large one grow and stall.
+    """
+
+    __slots__ = ("recent", "_emptying", "_idle", "_unswept")
+
+    def __init__(self) -> None:
+        self.recent: dict[Hashable, R] = {}
+        self._emptying: dict[Hashable, R] = {}
+        self._idle: dict[int, dict[Hashable, R]] = {}
+        self._unswept: list[int] = []
+
+    def __iter__(self) -> Iterator[tuple[Hashable, R]]:
+        for records in (self.recent, self._emptying, *self._idle.values()):
+            yield from records.items()
+
+    def revive(self, key: Hashable) -> R | None:
+        """Move an idle key's record to `recent`, and return it."""
+        records = self._emptying if key in self._emptying else self._idle.get(hash(key) % _SHARDS)
+        if not records or key not in records:
+            return None
+        record = self.recent[key] = records[key]
+        del records[key]
+        return record
+
+    @property
+    def is_sweeping(self) -> bool:
+        return bool(self._emptying or self._unswept)
+
+    def begin_pass(self) -> None:
+        """Have `sweep` look at every record. The pass before must be over."""
+        self._emptying, self.recent = self.recent, {}
+        self._unswept = list(self._idle)
+
+    def sweep(self, is_alive: Callable[[R, int], bool], now: int) -> None:
+        """Look at one batch."""
+        for _ in range(_BATCH):
+            if not self._emptying:
+                self._emptying = self._idle.pop(self._unswept.pop(), {}) if self._unswept else {}
+                if not self.is_sweeping:
+                    return
+                continue
+            key, record = self._emptying.popitem()
+            alive = True  # in case the check is interrupted
+            try:
+                alive = is_alive(record, now)
+            finally:
+                if alive:
+                    self._idle.setdefault(hash(key) % _SHARDS, {})[key] = record
+        if not self._emptying:
+            self._emptying = {}
