@@ -43,6 +43,8 @@ def response(status, headers):
         (429, {"Retry-After": "99999999999"}, 3600),
         (429, {}, 1),
         (429, {**SPENT, "X-RateLimit-Reset": "0"}, 1),
+        (429, {"X-RateLimit-Reset": "20"}, 20),
+        (200, {"X-RateLimit-Reset": "20"}, None),
         (500, {}, None),
         (202, {"Retry-After": "30"}, None),
         (200, {"RateLimit-Remaining": "0", "RateLimit-Reset": "5"}, 5),

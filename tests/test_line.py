@@ -239,3 +239,28 @@ def test_a_forked_child_does_not_wait_for_its_parents_callers():
         child_succeeded = in_forked_child(lambda: limited() and not limiter.allow(None))
         assert child_succeeded()
     assert waiter.result()
+
+
+def test_waking_a_stopped_loops_head_does_not_keep_it_in_the_way():
+    limiter, loop = spent(1, 3600), asyncio.new_event_loop()
+    task = loop.create_task(passes_async(limiter))
+    loop.run_until_complete(asyncio.sleep(0))
+    follower = queue_up(limiter, passes, limiter)
+    wait_until(lambda: limiter.reset(None) or follower.done(), timeout=5)
+    limiter.reset(None)
+    assert follower.result()
+    assert loop.run_until_complete(task)
+    loop.close()
+
+
+def test_a_new_task_does_not_overtake_after_its_loop_has_stalled():
+    limiter = spent(1, 3600)
+
+    async def main():
+        waiter = asyncio.create_task(passes_async(limiter))
+        await asyncio.sleep(0)
+        limiter.reset(None)
+        time.sleep(0.55)
+        return bool(await limiter.request_async()), await waiter
+
+    assert asyncio.run(main()) == (False, True)

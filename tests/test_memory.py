@@ -2,11 +2,12 @@ import contextlib
 import gc
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 
 from support import ALGORITHMS, passes
-from throttle import RateLimiter, rate_limited
+from throttle import RateLimiter, limiter_of, rate_limited
 
 
 @contextlib.contextmanager
@@ -79,20 +80,15 @@ def test_finished_calls_leave_nothing(clock):
 
 
 def test_dropped_limiters_leave_no_thread_and_no_memory():
-    def churn():
-        for _ in range(1000):
-            rate_limited(1, 60)(lambda: None)()
-
     threads = set(threading.enumerate())
-    churn()
-    gc.collect()
     with measuring() as alive:
-        gc.disable()
-        try:
-            churn()
-        finally:
-            gc.enable()
-        peak = tracemalloc.get_traced_memory()[1]
+        functions = [rate_limited(1, 60)(lambda: True) for _ in range(1000)]
+        assert all(function() for function in functions)
+        in_use, limiters = alive(), weakref.WeakSet(map(limiter_of, functions))
+        del functions
+        gc.collect()
+        assert not limiters
+        del limiters
         # What stays is the spare room in the tables that referred to them weakly.
-        assert alive() < 0.1 * peak
+        assert alive() < 0.1 * in_use
     assert set(threading.enumerate()) <= threads

@@ -206,3 +206,12 @@ def test_a_three_node_cluster(tmp_path):
         assert not any(map(limiter.allow, keys))
         limiter.reset_all()
         assert all(map(limiter.allow, keys))
+
+
+def test_one_spoilt_key_leaves_the_others_working(own_redis):
+    limiter = RateLimiter(5, 3600, max_in_flight=1, name="api", store=own_redis.url)
+    assert passes(limiter, "spoilt")
+    own_redis.client.set(*own_redis.client.keys(), "junk")
+    with pytest.raises(StoreUnavailable):
+        passes(limiter, "spoilt")
+    assert passes(limiter, "sound")

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import functools
 import gc
 import pickle
 
@@ -108,3 +109,14 @@ def test_reprs(registry):
     assert repr(registry) == "<Registry of ['api'] and 0 more>"
     with limiter.permit() as permit:
         assert repr(permit) == "<Permit granted>"
+
+
+def fetch():
+    pass
+
+
+@pytest.mark.parametrize("target", [fetch, "text".upper, functools.partial(fetch)])
+def test_decorating_one_function_twice_is_not_defining_it_again(registry, target):
+    rate_limited(2, 60, name="api", registry=registry)(target)
+    with pytest.raises(LimiterRuleInvalidError, match="defined as both"):
+        rate_limited(3, 60, name="api", registry=registry)(target)

@@ -175,9 +175,25 @@ def test_a_missing_extra_says_what_to_install(missing, code):
         import sys
         sys.modules[{missing!r}] = None
         import throttle.otel, throttle.testing
+        from throttle.stores import *
         try:
             {code}
         except ImportError as error:
             print(error)
     """
     assert f"pip install {missing}" in run_python(script)
+
+
+def test_a_thread_may_go_on_after_the_main_one_has_ended(shared_store, name):
+    script = """
+        import asyncio, sys, threading
+        from throttle import RateLimiter
+        limiter = RateLimiter(1, 60, name=sys.argv[1], store=sys.argv[2])
+
+        def late():
+            threading.main_thread().join()
+            print(asyncio.run(limiter.request_async()))
+
+        threading.Thread(target=late).start()
+    """
+    assert run_python(script, name, shared_store) == "Allowed()\n"

@@ -5,9 +5,10 @@ import time
 from datetime import datetime, timedelta
 
 import pytest
+import trio
 from freezegun import freeze_time
 
-from support import in_thread, passes, real_time, wait_until
+from support import in_thread, passes, passes_async, real_time, wait_until
 from throttle import RateLimiter, RateLimitExceeded, ThrottleError, limiter_of, rate_limited
 from throttle.testing import frozen_time
 
@@ -195,3 +196,22 @@ def test_threads_under_frozen_time_take_no_more_time_than_they_need(throttle_tim
     limiter = RateLimiter(2, 10)
     assert all(waiter.result() for waiter in [in_thread(passes, limiter) for _ in range(9)])
     assert throttle_time.elapsed == 40
+
+
+def test_a_call_nested_in_the_hold_that_it_waits_for_does_not_hang(throttle_time):
+    limiter = RateLimiter(1, 10)
+    with limiter.permit(hold=25):
+        assert passes(limiter)
+    assert throttle_time.elapsed == 35
+
+
+def test_trio_under_frozen_time(throttle_time):
+    limiter = RateLimiter(1, 10)
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(passes_async, limiter)
+
+    trio.run(main)
+    assert throttle_time.elapsed == 30

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
+from ._algorithms import Quota
 from ._checks import SECOND, Duration, check_choice, duration
 from ._errors import LimiterRuleInvalidError, RateLimitExceeded
 from ._events import Cost, log
@@ -15,7 +16,7 @@ from ._line import Line
 from ._locks import run_unlocked
 from ._operations import PAID, Ending, Receipt, Refusal, Settlement, Terms, Verdict, new_id
 from ._running import Claim, Slot
-from ._runtimes import outcome_of
+from ._runtimes import outcome_of, running_loop
 from ._waiting import Wait
 
 Mode = Literal["raise", "block"]
@@ -80,7 +81,9 @@ class Call:
         # Answers from a remote store come in any order, so callers who may wait always line up.
         lines_up = manner.block and (gate.book.remote is not None or key in gate.waiting)
         if refusal is None and not lines_up:
-            line = gate.lines.obstacle(key, self.lane) if key in gate.waiting else None
+            line = None
+            if key in gate.waiting:
+                line = gate.lines.obstacle(key, self.lane, running_loop() if is_async else None)
             refusal = await (self.refusal_behind(line) if line else self.ask())
         waited = 0
         if lines_up or (refusal and manner.block):
@@ -169,28 +172,39 @@ class Call:
 
     def correct(self, changes: dict[str, int]) -> None:
         """Apply corrections now, without ending the call."""
-        self._dispatch(partial(self._record, self._pending, changes, self._ending, None))
+        self._dispatch(self._record, changes, self._ending, None)
 
     def end(
         self, ending: Ending, changes: dict[str, int] | None = None, pause: int = 0
     ) -> Future[None] | None:
         """End the call, once. Return the store's work if it goes on in another thread."""
         if self._ending is Ending.RUNNING:
-            self._ending = ending
+            self._ending, gate = ending, self.gate
             if self._terms or self._claim or pause:
-                self._dispatch(partial(self._close, self._pending, changes or {}, pause))
+                release = partial(self._release, changes or {}, pause)
+                run_unlocked(release, gate.book.guard, gate.lines, gate.running)
         return self._pending
 
-    def _dispatch(self, work: Callable[[], None]) -> None:
-        gate = self.gate
-        if self.is_async and gate.book.remote:
-            if self._claim and self._ending:
-                self._claim.active = False
-            self._pending = gate.book.remote._submit(work)
-        else:
-            run_unlocked(work, gate.book.guard, gate.lines, gate.running)
+    def _release(self, changes: dict[str, int], pause: int) -> None:
+        slot = self.gate.running.give_up(self._claim) if self._claim else None
+        self._dispatch(self._close, changes, pause, slot)
 
-    def _close(self, earlier: Future[None] | None, changes: dict[str, int], pause: int) -> None:
+    def _dispatch(self, work: Callable[..., None], *args: object) -> None:
+        """Do work on the store, after this call's earlier work, and then wake the line."""
+        earlier, remote = self._pending, self.gate.book.remote
+
+        def in_turn() -> None:
+            if earlier:
+                earlier.result()
+            work(*args)
+            self.gate.lines.wake(self.key)
+
+        if self.is_async and remote:
+            self._pending = remote._submit(in_turn)
+        else:
+            in_turn()
+
+    def _close(self, changes: dict[str, int], pause: int, slot: Slot | None) -> None:
         gate = self.gate
         try:
             if pause:  # First, so that nobody gets the freed slot in between.
@@ -198,43 +212,35 @@ class Call:
         except Exception:
             log.exception("limiter %r: pausing failed", gate.audience.name)
         finally:
+            self._record(changes, self._ending, slot)
             if self.manner.is_estimate and self._receipt:
                 gate.running.count_estimate(self.key, -1)
-            slot = gate.running.give_up(self._claim) if self._claim else None
-            self._record(earlier, changes, self._ending, slot)
 
-    def _record(
-        self,
-        earlier: Future[None] | None,
-        changes: dict[str, int],
-        ending: Ending,
-        slot: Slot | None,
-    ) -> None:
-        if earlier:
-            earlier.result()
+    def _record(self, changes: dict[str, int], ending: Ending, slot: Slot | None) -> None:
         terms, receipt = self._terms, self._receipt
+        own_slot = slot.id if slot and terms and slot.id == terms.call_id else 0
         if terms and receipt:
-            by_quota = [
-                (payer, change)
-                for payer, (limit, _) in zip(receipt.payers, self.demand.charges, strict=True)
-                if (change := changes.get(limit.rule.unit))
-            ]
-            own_slot = terms.call_id if slot and slot.id == terms.call_id else 0
+            by_quota = self._by_quota(receipt, changes)
             if by_quota or own_slot or terms.hold:
                 stamp = self._settle(Settlement(terms.call_id, receipt, by_quota, ending, own_slot))
                 self._receipt = receipt._replace(stamp=stamp)
-            slot = None if own_slot else slot
-        if slot:  # This call outlived the one that it was nested in.
+        if slot and not own_slot:  # This call outlived the one that it was nested in.
             self._settle(Settlement(0, slot.receipt, (), ending, slot.id))
-        self.gate.lines.wake(self.key)
 
     def _undo(self, answer: Future[Verdict], terms: Terms) -> None:
         """Give back what the store granted to a task that was cancelled meanwhile."""
         if answer.exception() is None and isinstance(receipt := answer.result(), Receipt):
-            self._terms, self._receipt = terms, receipt
-            refund = {unit: -amount for unit, amount in self.demand.costs.items()}
-            slot = Slot(terms.call_id, receipt) if terms.max_in_flight else None
-            self._record(None, refund, Ending.RETURNED, slot)
+            refund = self._by_quota(receipt, {unit: -n for unit, n in self.demand.costs.items()})
+            slot_id = terms.call_id if terms.max_in_flight else 0
+            self._settle(Settlement(terms.call_id, receipt, refund, Ending.RETURNED, slot_id))
+            self.gate.lines.wake(self.key)
+
+    def _by_quota(self, receipt: Receipt, changes: dict[str, int]) -> list[tuple[Quota, int]]:
+        return [
+            (payer, change)
+            for payer, (limit, _) in zip(receipt.payers, self.demand.charges, strict=True)
+            if (change := changes.get(limit.rule.unit))
+        ]
 
     def _settle(self, settlement: Settlement) -> int:
         try:

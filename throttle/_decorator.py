@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from ._call import Mode, manner_of
-from ._checks import Duration, check_callback, check_text
+from ._checks import Duration, check_callback, check_text, whole
 from ._clock import ClockLike
 from ._definition import OnStoreError
 from ._errors import LimiterRuleInvalidError
 from ._events import Cost
 from ._limiter import RateLimiter
 from ._policy import Rules, TierOf, Tiers
-from ._proxy import Limited, outermost_layer
+from ._proxy import Limited, site_of
 from ._registry import Registry
 from ._registry import registry as default_registry
 from ._rule import Algorithm, Rule
@@ -110,9 +110,7 @@ def rate_limited(
     if limiter is None and (options or name is None):
         model = RateLimiter(name=name, **options)
     selects_cost = isinstance(cost, str) or callable(cost)
-    fixed_cost = cast(
-        Cost, 1 if selects_cost else dict(cost) if isinstance(cost, Mapping) else cost
-    )
+    fixed_cost = 1 if selects_cost else _checked_cost(cost)
     if model is not None:
         _check_fit(model, None if selects_cost else fixed_cost, has_tier=tier is not None)
 
@@ -133,9 +131,7 @@ def rate_limited(
             pause_on=pause_on,
         )
         if name is not None:
-            # A local function or a further layer may be a different one of the same name.
-            origin = None if "<" in label or outermost_layer(target) is not None else label
-            site.limiter = home._declare(name, model, origin, keyed=key is not None)
+            site.limiter = home._declare(name, model, function, keyed=key is not None)
             site.find_limiter = _joining(site, home, name)
         elif model is not None:
             site.limiter = model if limiter else RateLimiter(name=label, **model._options())
@@ -149,10 +145,9 @@ def rate_limited(
 
 def limiter_of(function: Callable[..., Any]) -> RateLimiter:
     """Return the limiter of the outermost `rate_limited` on `function`."""
-    layer = outermost_layer(function)
-    if layer is None:
+    site = site_of(function)
+    if site is None:
         raise TypeError(f"{_label(function)} has no limiter: decorate it with @rate_limited(...)")
-    site: Site = layer._self_site
     instance = getattr(function, "__self__", None)
     try:
         return site.limiter or site.limiter_for(instance, (), {})
@@ -183,6 +178,12 @@ def _selecting(select: Select, registry: Registry) -> Select:
         return limiter
 
     return find
+
+
+def _checked_cost(cost: object) -> Cost:
+    if isinstance(cost, Mapping):
+        return {unit: whole(cost[unit], f"cost[{unit!r}]", least=0) for unit in cost}
+    return whole(cost, "cost", least=0)
 
 
 def _check_fit(limiter: RateLimiter, cost: Cost | None, has_tier: bool) -> None:

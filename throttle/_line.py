@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import OrderedDict
 from collections.abc import Hashable
 from itertools import count
@@ -88,14 +89,21 @@ class Line:
             if loop not in self.away and (head is None or front.ticket < head.ticket):
                 head = front
         if head is not self.head:
-            self.due = None
+            self.expected = math.inf
             self.wake(head)
             self.head = head
 
     def wake(self, head: Place | None) -> None:
+        self.due = None
         if head is not None:
-            self.expected = real_seconds()
+            self.expected = min(self.expected, real_seconds())
             head.waiter.wake()
+
+    def hear_from(self, loop: object) -> None:
+        """Note that `loop` is running, so its callers are not to be passed over."""
+        self.away.discard(loop)
+        if self.head is not None and self.head.waiter.loop is loop:
+            self.expected = max(self.expected, real_seconds())
 
     def pass_over(self, loop: object) -> None:
         """Skip a loop's callers until one of them runs again."""
@@ -156,7 +164,7 @@ class Lines(Guarded):
                 if not line.away:
                     return True, False
             if line.away or head is None or head.done or head.waiter.loop is not loop:
-                line.away.discard(loop)
+                line.hear_from(loop)
                 line.patrol()
             return line.head is place, next(iter(line.queues[loop])) is place
 
@@ -183,12 +191,13 @@ class Lines(Guarded):
                     place.failure = error
                     place.waiter.wake()
 
-    def obstacle(self, key: Hashable, lane: Lane) -> Line | None:
-        """Return the line that a newcomer would overtake, if there is one."""
+    def obstacle(self, key: Hashable, lane: Lane, loop: object = None) -> Line | None:
+        """Return the line that a newcomer, who may be a task of `loop`, would overtake."""
         with self.lock:
             line = self.by_key.get(key, {}).get(lane)
             if line is None:
                 return None
+            line.hear_from(loop)
             line.patrol()
             self._drop_if_empty(line)
             return line if line.head and line.refusal else None
@@ -198,7 +207,6 @@ class Lines(Guarded):
         if self.by_key:
             with self.lock:
                 for line in self.by_key.get(key, {}).values():
-                    line.due = None
                     line.wake(line.head)
 
     def wake_all(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
+from functools import partial
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -75,13 +76,17 @@ def _refuse_pickling() -> NoReturn:
     )
 
 
-def outermost_layer(function: object) -> Limited | BoundLimited | None:
-    """Find the first limited layer of `function`, through any other decorators."""
+def site_of(function: Any) -> Site | None:
+    """Find the outermost limited layer of `function`, through any other decorators."""
     seen = set()
     while function is not None and id(function) not in seen:
-        if issubclass(type(function), (Limited, BoundLimited)):
-            return function  # type: ignore[return-value]
         seen.add(id(function))
-        bound = getattr(function, "__func__", None) if type(function) is MethodType else None
-        function = bound or getattr(function, "__wrapped__", None)
+        kind = type(function)  # A proxy's __class__ is that of what it wraps.
+        if kind is Limited:
+            site: Site = function._self_site
+            return site
+        function = getattr(function, _INNER.get(kind, "__wrapped__"), None)
     return None
+
+
+_INNER = {BoundLimited: "_self_parent", MethodType: "__func__", partial: "func"}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count
+from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ._checks import check_callback
 from ._errors import LimiterRuleInvalidError
@@ -14,6 +17,25 @@ from ._limiter import RateLimiter
 from ._locks import Guarded
 
 _serials = count()
+
+
+class _Uses:
+    """What the decorators of one name have said. An origin is a function's qualified name."""
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}  # as defined, whatever `set_rules` has done since
+        self.definers: set[str | None] = set()
+        self.keyed: dict[str | None, bool] = {}
+        self.functions: WeakSet[FunctionType] = WeakSet()
+
+    def origin_of(self, function: Callable[..., Any]) -> str | None:
+        """Return the name by which `function` would be known if defined again, if it has one."""
+        function = inspect.unwrap(function)
+        if not isinstance(function, FunctionType) or function in self.functions:
+            return None
+        self.functions.add(function)
+        origin = f"{function.__module__}.{function.__qualname__}"
+        return None if "<" in origin else origin  # Locals and lambdas share their names.
 
 
 class Registry:
@@ -25,9 +47,7 @@ class Registry:
         self._named: dict[str, RateLimiter] = {}
         self._known: WeakKeyDictionary[RateLimiter, None] = WeakKeyDictionary()
         self._listeners: dict[int, Listener] = {}
-        # By name. An origin is a function that may be defined again, or None for any other.
-        self._definitions: dict[str, tuple[dict[str, Any], set[str | None]]] = {}
-        self._keyed: dict[str, dict[str | None, bool]] = {}
+        self._uses: defaultdict[str, _Uses] = defaultdict(_Uses)
 
     def get(self, name: str) -> RateLimiter:
         """Return the limiter called `name`, or raise KeyError."""
@@ -48,7 +68,7 @@ class Registry:
                 existing = self._named.setdefault(limiter.name, limiter)
                 if existing is not limiter:
                     raise _conflict(existing, limiter, "remove the first, or use another name")
-                self._definitions.setdefault(limiter.name, (limiter._options(), set()))
+                self._uses[limiter.name].options = limiter._options()
             self._track(limiter)
         return limiter
 
@@ -56,8 +76,7 @@ class Registry:
         """Free `name`, or raise KeyError. Functions that have the limiter go on using it."""
         with self._guard.lock:
             limiter = self.get(name)
-            del self._named[name], self._definitions[name], self._known[limiter]
-            self._keyed.pop(name, None)
+            del self._named[name], self._uses[name], self._known[limiter]
             limiter._set_listeners(self._serial, ())
 
     def reset(self) -> None:
@@ -100,26 +119,28 @@ class Registry:
                 limiter._set_listeners(self._serial, tuple(self._listeners.values()))
 
     def _declare(
-        self, name: str, new: RateLimiter | None, origin: str | None, keyed: bool
+        self, name: str, new: RateLimiter | None, function: Callable[..., Any], keyed: bool
     ) -> RateLimiter | None:
         """Record a decorator that defines `name` as `new`, or joins it. Return its limiter."""
         with self._guard.lock:
-            users = self._keyed.setdefault(name, {})
-            if any(was != keyed for user, was in users.items() if user is None or user != origin):
+            uses = self._uses[name]
+            origin = uses.origin_of(function)
+            if any(was != keyed for by, was in uses.keyed.items() if by is None or by != origin):
                 raise LimiterRuleInvalidError(
                     f"one decorator with name={name!r} has a key and another has none, so they "
                     "would not share a quota: give each a key, or none"
                 )
             if new is None:
-                users[origin] = keyed
+                uses.keyed[origin] = keyed
                 return None
             limiter = self._named.get(name) or self.add(new)
-            options, origins = self._definitions[name]
-            differs = new._options() not in (options, limiter._options())
-            if differs and (origin is None or origin not in origins):
+            differs = new._options() not in (uses.options, limiter._options())
+            if differs and (origin is None or origin not in uses.definers):
                 raise _conflict(limiter, new, f"define it once, and join with name={name!r} alone")
-            users[origin] = keyed
-            self._definitions[name] = (new._options() if differs else options, origins | {origin})
+            uses.keyed[origin] = keyed
+            uses.definers.add(origin)
+            if differs:
+                uses.options = new._options()
         if differs:
             limiter._redefine(new)
         return limiter

@@ -8,7 +8,7 @@ from threading import get_ident
 
 from ._locks import Guarded
 from ._operations import Receipt
-from ._runtimes import running_task
+from ._runtimes import running_loop, running_task
 
 # The context alone would also let in child tasks, and the thread alone a pool's next job.
 _claims: ContextVar[tuple[Claim, ...]] = ContextVar("throttle_claims", default=())
@@ -104,7 +104,7 @@ class Running(Guarded):
             claims = [claim for claim in self._claims.get(key, ()) if claim.thread == thread]
         if is_async:
             return len({c.slot for c in claims if c.active and not c.task and c in enclosing})
-        return len({c.slot for c in claims if c.task}) if running_task() else 0
+        return len({c.slot for c in claims if c.task}) if running_loop() else 0
 
     def count_estimate(self, key: Hashable, change: int) -> None:
         """Note that a call which may bring a refund has started (1) or ended (-1)."""

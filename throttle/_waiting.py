@@ -101,7 +101,7 @@ class Wait:
         # A wait for running calls does not move a frozen clock, so real time ends it too.
         if refusal.blocker and real_seconds() >= self.real_deadline:
             return True
-        return self.gate.now() > deadline if due is None or due <= deadline else True
+        return (due is not None and due > deadline) or self.gate.now() > deadline
 
     def _follower_nap(self, on_watch: bool) -> float:
         nap = _WATCH if on_watch else math.inf
@@ -115,7 +115,7 @@ class Wait:
         """Sleep until it is time to ask again. Return False if the call should give up."""
         gate, place = self.gate, self.place
         due = self._due(refusal, now)
-        if self._is_hopeless(refusal, due) or (place.deadline == now and not refusal.blocker):
+        if self._is_hopeless(refusal, due) or place.deadline == now:
             return False
         wait = refusal.wait
         if place.deadline is not None:
@@ -138,11 +138,10 @@ class Wait:
                 "is frozen and nobody moves it: use throttle.testing.frozen_time in place of "
                 "freeze_time, or tick from another thread"
             )
-        fell_asleep = real_seconds()
         await place.waiter.sleep(nap)
         at, slept = place.line.standstill
-        slept = slept if at == now else 0.0
-        place.line.standstill = (now, slept + min(nap, real_seconds() - fell_asleep))
+        no_news = at == now and not place.waiter.woken and refusal.blocker is not Blocker.SLOT
+        place.line.standstill = (now, slept + nap if no_news else 0.0)
         return True
 
     def _head_nap(self, refusal: Refusal, wait: int) -> float:

@@ -49,7 +49,7 @@ def retry_after(
     # On a redirect or a 202, Retry-After is about that one resource and not about the quota.
     seconds = _asked(headers, now) if status >= 400 else None
     if seconds is None and (status >= 400 or not _number(_first(headers, "age"))):
-        seconds = max(_resets(headers, now), default=None)
+        seconds = max(_resets(headers, now, refused=status == 429), default=None)
         if status == 429 and not seconds:
             seconds = None
     if seconds is None and status == 429:
@@ -90,16 +90,17 @@ def _asked(headers: _Headers, now: float) -> float | None:
     return max((wait for wait in waits if wait is not None), default=None)
 
 
-def _resets(headers: _Headers, now: float) -> Iterator[float]:
+def _resets(headers: _Headers, now: float, refused: bool) -> Iterator[float]:
     """Yield the time to the reset of each quota that is used up."""
     for name in headers:
-        about_quota = "ratelimit" in name.replace("-", "") and "remaining" in name
-        if about_quota and _number(_first(headers, name)) == 0:
-            for reset in ("reset-after", "reset"):
-                wait = _reset(_first(headers, name.replace("remaining", reset)), now)
-                if wait is not None:
-                    yield wait
-                    break
+        if "ratelimit" not in name.replace("-", "") or "reset" not in name:
+            continue
+        remaining = _first(headers, re.sub("reset(-after)?", "remaining", name))
+        if _number(remaining) == 0 or (refused and not remaining):
+            # A delay is better than a moment, which is measured against a Date in whole seconds.
+            wait = _reset(_first(headers, f"{name}-after") or _first(headers, name), now)
+            if wait is not None:
+                yield wait
 
     # IETF drafts spell it `remaining=0, reset=5`, or as a list of `"name";r=0;t=5` or a= and w=.
     for value in headers.get("ratelimit", ()):

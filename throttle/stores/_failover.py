@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import TypeVar
 
 from .._clock import ClockLike, real_seconds
 from .._errors import StoreUnavailable
 from .._events import Audience, log
 from .._locks import Guarded
-from .._operations import PAID, Demand, Ending, Receipt, Settlement, Snapshot, Terms, Verdict
+from .._operations import (
+    PAID,
+    Demand,
+    Ending,
+    Receipt,
+    Refusal,
+    Settlement,
+    Snapshot,
+    Terms,
+    Verdict,
+)
 from ._base import Book
 from ._memory import MemoryBook
 
@@ -18,7 +29,7 @@ T = TypeVar("T")
 
 _LEAST_REST = 1.0  # seconds between tries of a store that is down
 _REST_PER_TIMEOUT = 4
-_MOST_UNFREED = 1000
+_MOST_DOUBTFUL_SLOTS = 100
 
 
 class FailoverBook(Book):
@@ -38,13 +49,14 @@ class FailoverBook(Book):
         self._down = False
         self._next_try = self._rest = 0.0
         # Slots that would stay taken for a whole lease unless they are freed on recovery.
-        self._unfreed: deque[tuple[Hashable, int]] = deque(maxlen=_MOST_UNFREED)
+        self._unfreed: deque[tuple[Hashable, int]] = deque()
 
     def take(
         self, key: Hashable, demand: Demand, terms: Terms | None = None, explain: bool = True
     ) -> Verdict:
         # A take that timed out may still have been granted.
-        slot_id = terms.call_id if terms and terms.max_in_flight else 0
+        in_doubt = terms and terms.max_in_flight and len(self._unfreed) < _MOST_DOUBTFUL_SLOTS
+        slot_id = terms.call_id if terms and in_doubt else 0
         verdict = self._try(key, slot_id, self._primary.take, key, demand, terms)
         if verdict is None:
             verdict = self._stand_in().take(key, demand, terms)
@@ -96,9 +108,11 @@ class FailoverBook(Book):
                 self._next_try = real_seconds() + self._rest  # One caller tries for all.
         began = real_seconds()
         try:
+            answer = operation(*args)
             if self._unfreed:
                 self._free_slots()
-            answer = operation(*args)
+                if isinstance(answer, (Refusal, Snapshot)):
+                    answer = operation(*args)
         except StoreUnavailable as error:
             if slot_id:
                 self._unfreed.append((key, slot_id))
@@ -111,15 +125,11 @@ class FailoverBook(Book):
         return answer
 
     def _free_slots(self) -> None:
-        with self._state.lock:
-            slots = [self._unfreed.popleft() for _ in range(len(self._unfreed))]
-        try:
-            while slots:
-                key, slot_id = slots[-1]
+        # One that fails while the store works is left to its lease.
+        with suppress(IndexError, StoreUnavailable):
+            while True:
+                key, slot_id = self._unfreed.popleft()
                 self._primary.settle(key, Settlement(slot_id, PAID, (), Ending.FAILED, slot_id))
-                slots.pop()
-        finally:
-            self._unfreed.extend(slots)
 
     def _note_failure(self, key: Hashable, error: StoreUnavailable, took: float) -> None:
         rest = max(_LEAST_REST, _REST_PER_TIMEOUT * took)

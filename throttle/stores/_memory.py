@@ -149,7 +149,10 @@ class MemoryBook(Book, Guarded):
 
     def pause(self, key: Hashable, length: int) -> None:
         with self.lock:
-            self._change(key, self._timeline.now(), Account.extend_pause, length)
+            now = self._timeline.now()
+            self._change(key, now, Account.extend_pause, length)
+            if now >= self._sweep_at:
+                self._sweep(now)
 
     def reset(self, key: Hashable) -> None:
         with self.lock:

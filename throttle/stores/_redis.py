@@ -27,7 +27,6 @@ from .._operations import (
 )
 from ._base import Book
 from ._keys import digest_of
-from ._redis_links import CHANNELS, ERRORS, link_to
 from ._shared import SharedStore, shared_reader_of
 
 if TYPE_CHECKING:
@@ -55,6 +54,8 @@ class RedisStore(SharedStore):
         timeout: Duration = 1,
         lease: Duration = 600,
     ) -> None:
+        from ._redis_links import CHANNELS, link_to  # Only now is the extra needed.
+
         check_text(prefix, "prefix")
         if re.search(r"[{}*?\[\]\\]", prefix):
             raise LimiterRuleInvalidError(f"prefix is {prefix!r}: leave out {{ }} * ? [ ] and \\")
@@ -138,7 +139,7 @@ class _RedisBook(Book):
         try:
             for name in self._store._link.scan(self._stem + b"{*}"):
                 self._run(name, b"reset", b"0")
-        except ERRORS as error:
+        except self._store._link.errors as error:
             raise self._store._failed(error, began) from error
 
     def _name_of(self, key: Hashable) -> bytes:
@@ -154,7 +155,7 @@ class _RedisBook(Book):
             store._check_turn(began)
             now = b"%d" % self._read_clock() if self._read_clock else b"false"
             return link.run(channel, name, b'["%b",%b,%b]' % (operation, now, arguments))
-        except ERRORS as error:
+        except link.errors as error:
             raise store._failed(error, began) from error
         finally:
             idle.put(channel)

@@ -28,7 +28,6 @@ except ImportError as error:
     ) from error
 
 CHANNELS = 16  # operations under way at once
-ERRORS = (redis.RedisError, RedisClusterException, OSError)
 
 _SCRIPT = "".join(
     (files(__package__) / "_lua" / f"{part}.lua").read_text("utf-8")
@@ -40,6 +39,8 @@ _EVALSHA = b"*5\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n$1\r\n1\r\n" % _SHA.encode()
 
 class Link(Guarded, ABC):
     """The way to a server. Take a channel from `idle` for each `run`, and put it back."""
+
+    errors = (redis.RedisError, RedisClusterException, OSError)
 
     def __init__(self) -> None:
         super().__init__()
@@ -147,10 +148,7 @@ class ClientLink(Link):
     def run(self, channel: Any, key: bytes, request: bytes) -> Any:
         channel[1] += 1
         arguments = (2, key, b"%b:%b" % (key, channel[0]), request, channel[1])
-        try:
-            answer = self._workers.pool.submit(self._evaluate, arguments)
-        except RuntimeError:  # The main thread has ended, and pools take no more work.
-            return self._evaluate(arguments)
+        answer = self._workers.submit(self._evaluate, arguments)
         try:
             return answer.result(self._timeout)
         except TimeoutError:
@@ -218,7 +216,7 @@ def link_to(url_or_client: object, timeout: float) -> tuple[Link, str]:
 def _has_been_closed(idle_connection: Any) -> bool:
     try:
         return bool(idle_connection.can_read())
-    except ERRORS:
+    except Link.errors:
         return True
 
 

@@ -30,7 +30,19 @@ class Workers(Guarded):
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.pool = ThreadPoolExecutor(self._size, thread_name_prefix="throttle-store")
+        self._pool = ThreadPoolExecutor(self._size, thread_name_prefix="throttle-store")
+
+    def submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
+        """Start `operation` in a worker thread."""
+        try:
+            return self._pool.submit(operation, *args)
+        except RuntimeError:  # Pools take no work once the main thread has ended.
+            done: Future[T] = Future()
+            try:
+                done.set_result(operation(*args))
+            except Exception as error:
+                done.set_exception(error)
+            return done
 
 
 class SharedStore(Store):
@@ -68,7 +80,7 @@ class SharedStore(Store):
     def _submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
         context = copy_context()
         context.run(_submitted_at.set, real_seconds())
-        return self._workers.pool.submit(context.run, operation, *args)
+        return self._workers.submit(context.run, operation, *args)
 
     def _check_turn(self, began: float) -> None:
         """Fail an operation that queued behind one which timed out, instead of timing out too.
