@@ -325,6 +325,24 @@ def test_a_long_log_answers_exactly(make, clock):
     assert remaining(limiter) == [201]
 
 
+def test_a_refund_deep_in_a_long_log(make, clock):
+    limiter = make(200, 1000)
+    limiter.request(cost=3)
+    clock.advance(1)
+    with limiter.permit(cost=50) as permit:
+        for _ in range(100):
+            clock.advance(1)
+            assert limiter.request()
+        permit.settle(10)
+    assert [limiter.retry_after(cost=cost) for cost in (87, 90, 100, 101, 200)] == [
+        0,
+        899,
+        900,
+        901,
+        1000,
+    ]
+
+
 @every_algorithm
 def test_a_clock_that_steps_back_frees_nothing_and_adds_no_wait(make, clock, algorithm):
     limiter = make(1, 10, algorithm=algorithm)

@@ -152,6 +152,22 @@ def test_the_largest_limits(shared, script):
     compare(shared, script)
 
 
+@given(
+    scripts(st.integers(20, 200), st.sampled_from([5, 20]), st.integers(0, 9), small_spans),
+    st.randoms(use_true_random=False),
+)
+def test_shared_stores_agree_when_the_clock_steps_back(
+    redis_server, tmp_path_factory, script, dice
+):
+    """Memory is left out: it takes the step out of its clock, where these move the stamps."""
+    tiers, max_in_flight, steps = script
+    urls = [redis_server.url, f"sqlite:///{tmp_path_factory.getbasetemp()}/back.db"]
+    first, second = (Player(url, tiers, max_in_flight) for url in urls)
+    for step in [("stream", 40, 1), *steps]:
+        for each in (step, ("advance", -dice.choice([0, 0, 0.1, 0.5, 30]))):
+            assert first.play(*each) == second.play(*each), each
+
+
 def test_a_running_total_may_pass_what_a_double_holds(shared, clock, name):
     limiter = RateLimiter(10**12, 2, name=name, store=shared, clock=clock)
     cost = 10**12 // 2 - 1

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from support import ALGORITHMS, passes
+from support import ALGORITHMS, passes, wait_until
 from throttle import RateLimiter, limiter_of, rate_limited
 
 
@@ -92,3 +92,21 @@ def test_dropped_limiters_leave_no_thread_and_no_memory():
         # What stays is the spare room in the tables that referred to them weakly.
         assert alive() < 0.1 * in_use
     assert set(threading.enumerate()) <= threads
+
+
+def test_a_slot_that_the_collector_frees_in_mid_decision_is_freed():
+    def clock():
+        gc.collect()
+        return 0
+
+    @rate_limited(9, 60, max_in_flight=1, clock=clock)
+    def stream():
+        yield
+
+    limiter, cycle = limiter_of(stream), [stream()]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    assert limiter.request()
+    wait_until(lambda: limiter.status().in_flight == 0)
+    assert limiter.remaining_requests() == 7

@@ -1,6 +1,7 @@
 """`on_store_error`, against a server that really goes away."""
 
 import asyncio
+import contextlib
 
 import pytest
 import redis
@@ -11,7 +12,7 @@ from throttle.stores import RedisStore
 
 
 def limiter_on(server, mode, *rule, **options):
-    store = RedisStore(server.url, timeout=0.1)
+    store = RedisStore(server.url, timeout=0.3)
     return RateLimiter(*rule or (3, 3600), name="api", store=store, on_store_error=mode, **options)
 
 
@@ -50,6 +51,15 @@ def test_local_keeps_every_feature(own_redis):
     limiter.pause("other", 60)
     assert (limiter.remaining_requests(), limiter.status().in_flight) == (8, 0)
     assert not limiter.allow("other")
+
+
+def test_a_slot_taken_before_an_outage_is_freed_after_it(own_redis):
+    limiter = limiter_on(own_redis, "allow", max_in_flight=1)
+    with contextlib.ExitStack() as outage, limiter.permit():
+        outage.enter_context(own_redis.hung())
+        assert limiter.request()
+    wait_until(lambda: limiter.remaining_requests() < 3)
+    assert limiter.status().in_flight == 0
 
 
 def test_a_whole_line_shares_one_timeout(own_redis):

@@ -153,7 +153,7 @@ def test_connections_close_with_their_limiter(own_redis):
 @pytest.mark.parametrize("through", ["url", "client"])
 def test_a_hung_server_times_out(own_redis, through):
     target = own_redis.url if through == "url" else own_redis.client
-    limiter = RateLimiter(5, 3600, name="api", store=RedisStore(target, timeout=0.1))
+    limiter = RateLimiter(5, 3600, name="api", store=RedisStore(target, timeout=0.3))
     assert limiter.request("before")
     with own_redis.hung(), pytest.raises(StoreUnavailable) as error:
         limiter.request("during")

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import itertools
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -185,3 +187,32 @@ def test_a_pause_stops_waiters_too_and_other_keys_go_on(make):
 
     asyncio.run(main())
     assert starts == [("a", 0), ("b", 2.999999), ("a", 3), ("a", 3)]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_step_of_a_call_leaves_nothing_behind(clock):
+    """Python delivers a signal as a function begins, so this interrupts each function in turn."""
+    for step in itertools.count():
+        limiter = RateLimiter(2, 10, max_in_flight=1, clock=clock)
+        limiter.request(cost=2)
+        call = rate_limited(limiter=limiter, mode="block", hold=2, actual_cost=len)(lambda: "ok")
+        steps = itertools.count()
+
+        def interrupt(*frame, at=step, steps=steps):
+            if next(steps) == at:
+                raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(interrupt)
+            call()
+        except KeyboardInterrupt:
+            pass
+        sys.settrace(tracer)
+        if next(steps) <= step:
+            break
+        clock.advance(30)
+        assert passes(limiter, mode="raise", cost=2), step
+        assert (limiter.status().in_flight, limiter.status().waiting) == (0, 0), step
+    assert step > 50

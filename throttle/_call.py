@@ -14,10 +14,11 @@ from ._events import Cost, log
 from ._gate import Gate
 from ._line import Line
 from ._locks import run_unlocked
-from ._operations import PAID, Ending, Receipt, Refusal, Settlement, Terms, Verdict, new_id
+from ._operations import Ending, Receipt, Refusal, Settlement, Terms, Verdict, new_id
 from ._running import Claim, Slot
 from ._runtimes import outcome_of, running_loop
 from ._waiting import Wait
+from .stores._base import Remote
 
 Mode = Literal["raise", "block"]
 
@@ -49,7 +50,7 @@ class Call:
 
     __slots__ = (
         *("gate", "key", "cost", "tier", "manner", "demand", "lane", "is_async", "refusal"),
-        *("_terms", "_receipt", "_claim", "_ending", "_costs", "_pending"),
+        *("_terms", "_receipt", "_claim", "_ending", "_ended", "_costs", "_pending"),
     )
 
     def __init__(
@@ -67,6 +68,7 @@ class Call:
         self._receipt: Receipt | None = None
         self._claim: Claim | None = None
         self._ending = Ending.RUNNING
+        self._ended = False
         self._costs: dict[str, tuple[int, int]] = {}  # by unit: (counted, of which refundable)
         self._pending: Future[None] | None = None
 
@@ -75,7 +77,8 @@ class Call:
         gate, key, manner, refusal = self.gate, self.key, self.manner, self.refusal
         self.is_async = is_async
         if manner.ends and gate.policy.max_in_flight and (slot := gate.running.enclosing_slot(key)):
-            self._claim = gate.running.claim(key, slot)
+            self._claim = Claim(key, slot)
+            gate.running.add(self._claim)
         self.lane = (self.demand.exempt, self._claim is not None)
 
         # Answers from a remote store come in any order, so callers who may wait always line up.
@@ -87,7 +90,7 @@ class Call:
             refusal = await (self.refusal_behind(line) if line else self.ask())
         waited = 0
         if lines_up or (refusal and manner.block):
-            wait = Wait(self)
+            wait = Wait(self, manner.max_wait)
             refusal = await wait.run(refusal)
             if gate.audience.listeners and (refusal or wait.place.line.refusal):
                 waited = gate.now() - wait.began
@@ -114,30 +117,42 @@ class Call:
         terms = None
         if slots or manner.hold or manner.refundable or remote:
             terms = Terms(new_id(), manner.hold, slots, manner.refundable or remote is not None)
+        claim = Claim(key, Slot(terms.call_id)) if terms and slots else None
 
-        if remote:
-            answer = remote._submit(gate.book.take, key, self.demand, terms)
-            try:
-                verdict = await outcome_of(answer)
-            except BaseException:
-                if not answer.cancel():
-                    answer.add_done_callback(lambda _: remote._submit(self._undo, answer, terms))
-                raise
+        if remote and terms:
+            verdict = await self._take_in_worker(remote, terms)
         else:
-            try:
-                verdict = gate.book.take(key, self.demand, terms)
-            except KeyboardInterrupt:
-                if terms and slots:
-                    self._settle(Settlement(terms.call_id, PAID, (), Ending.FAILED, terms.call_id))
-                raise
+            verdict = self._take_here(terms, claim)
         if isinstance(verdict, Refusal):
             return verdict
         self._terms, self._receipt = terms, verdict
-        if terms and slots:
-            self._claim = gate.running.claim(key, Slot(terms.call_id, verdict))
+        if claim:
+            self._claim, claim.slot.receipt = claim, verdict
+            gate.running.add(claim)
         if manner.is_estimate:
-            gate.running.count_estimate(key, 1)
+            gate.running.open_estimate(key, self)
         return None
+
+    def _take_here(self, terms: Terms | None, claim: Claim | None) -> Verdict:
+        # With the claim in place first, `end` frees the slot wherever Ctrl-C strikes.
+        before, self._claim = self._claim, claim or self._claim
+        try:
+            verdict = self.gate.book.take(self.key, self.demand, terms)
+        except Exception:
+            self._claim = before
+            raise
+        if isinstance(verdict, Refusal):
+            self._claim = before
+        return verdict
+
+    async def _take_in_worker(self, remote: Remote, terms: Terms) -> Verdict:
+        answer = remote._submit(self.gate.book.take, self.key, self.demand, terms)
+        try:
+            return await outcome_of(answer)
+        except BaseException:
+            if not answer.cancel():
+                answer.add_done_callback(lambda _: remote._submit(self._undo, answer, terms))
+            raise
 
     async def refusal_behind(self, line: Line) -> Refusal:
         """Return what to tell this call for being behind `line`."""
@@ -177,12 +192,15 @@ class Call:
     def end(
         self, ending: Ending, changes: dict[str, int] | None = None, pause: int = 0
     ) -> Future[None] | None:
-        """End the call, once. Return the store's work if it goes on in another thread."""
-        if self._ending is Ending.RUNNING:
-            self._ending, gate = ending, self.gate
-            if self._terms or self._claim or pause:
-                release = partial(self._release, changes or {}, pause)
-                run_unlocked(release, gate.book.guard, gate.lines, gate.running)
+        """End the call. Return the store's work if it goes on in another thread.
+
+        Calling it again finishes an ending that was interrupted, and otherwise does nothing.
+        """
+        if not self._ended and (self._terms or self._claim or pause):
+            self._ending, gate = self._ending or ending, self.gate
+            release = partial(self._release, changes or {}, pause)
+            run_unlocked(release, gate.book.guard, gate.lines, gate.running)
+        self._ended = True
         return self._pending
 
     def _release(self, changes: dict[str, int], pause: int) -> None:
@@ -213,8 +231,8 @@ class Call:
             log.exception("limiter %r: pausing failed", gate.audience.name)
         finally:
             self._record(changes, self._ending, slot)
-            if self.manner.is_estimate and self._receipt:
-                gate.running.count_estimate(self.key, -1)
+            if self.manner.is_estimate:
+                gate.running.close_estimate(self.key, self)
 
     def _record(self, changes: dict[str, int], ending: Ending, slot: Slot | None) -> None:
         terms, receipt = self._terms, self._receipt
@@ -224,7 +242,7 @@ class Call:
             if by_quota or own_slot or terms.hold:
                 stamp = self._settle(Settlement(terms.call_id, receipt, by_quota, ending, own_slot))
                 self._receipt = receipt._replace(stamp=stamp)
-        if slot and not own_slot:  # This call outlived the one that it was nested in.
+        if slot and not own_slot:  # as when this call outlived the one that it was nested in
             self._settle(Settlement(0, slot.receipt, (), ending, slot.id))
 
     def _undo(self, answer: Future[Verdict], terms: Terms) -> None:

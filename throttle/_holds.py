@@ -39,6 +39,9 @@ class Holds:
         self.by_quota: dict[str, Held] = {}
         self._order: list[tuple[int, int]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._order)
+
     def __iter__(self) -> Iterator[Hold]:
         return (self.by_id[call_id] for _, call_id in self._order)
 
@@ -52,9 +55,12 @@ class Holds:
 
     def remove(self, hold: Hold) -> None:
         """Stop counting `hold`. To change one, remove it and add it again."""
+        entry = (hold.ends, hold.call_id)
+        at = bisect_left(self._order, entry)
+        if self._order[at : at + 1] == [entry]:  # An interrupt may have left it half added.
+            del self._order[at]
+            self._count(hold, -1)
         del self.by_id[hold.call_id]
-        del self._order[bisect_left(self._order, (hold.ends, hold.call_id))]
-        self._count(hold, -1)
 
     def first_ended(self, now: int) -> Hold | None:
         """Return the earliest hold whose time is up."""

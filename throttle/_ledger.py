@@ -46,7 +46,7 @@ class Account:
             while hold := self.holds.first_ended(now):
                 self.holds.remove(hold)
                 self._charge_hold(self.holds, hold, hold.ends)
-            if not self.holds.by_id:
+            if not self.holds:
                 self.holds = None
         for quota_id, meter in list(self.meters.items()):
             meter.trim(now)
@@ -92,7 +92,7 @@ class Account:
         self.slots.pop(slot_id, None)
         holds = self.holds
         hold = holds.by_id.get(call_id) if holds else None
-        if holds and hold:
+        if holds is not None and hold:
             holds.remove(hold)
         for quota, change in changes:
             if change > 0:
@@ -101,7 +101,7 @@ class Account:
                 hold.amounts[quota.id] += change
             elif receipt.epoch == self.epoch and quota.id in self.meters:
                 self.meters[quota.id].refund(now, receipt.stamp, -change)
-        if holds and hold:
+        if holds is not None and hold:
             if ending is Ending.RETURNED:
                 self._charge_hold(holds, hold, now)
                 return now
@@ -154,7 +154,7 @@ class Account:
         ends += [span[1] if span else now + MAX_WAIT for span in self.slots.values()]
         if self.pause:
             ends.append(self.pause[1])
-        if self.holds and self.holds.by_id:
+        if self.holds:
             for held in self.holds.by_quota.values():
                 quota, meter = held.quota, self.meters.get(held.quota.id)
                 landed = max(self.holds.last_end(), meter.expiry(now) if meter else now)

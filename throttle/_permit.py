@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self
 
 from ._call import Call
@@ -33,41 +32,42 @@ class Permit:
         self._call.correct(self._call.changes_for(actual_cost))
 
     def __enter__(self) -> Self:
-        run_to_end(self._enter(is_async=False))
+        call = self._begin()
+        try:
+            run_to_end(call.start(is_async=False))
+        except BaseException:
+            call.end(Ending.FAILED)
+            raise
         return self
 
     async def __aenter__(self) -> Self:
-        await self._enter(is_async=True)
+        call = self._begin()
+        try:
+            await call.start(is_async=True)
+        except BaseException:
+            call.end(Ending.FAILED)
+            raise
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        run_to_end(self.__aexit__(kind, error, traceback))
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        assert self._call is not None
+        try:
+            self._call.end(Ending.RETURNED if kind is None else Ending.FAILED)
+        except KeyboardInterrupt:
+            self._call.end(Ending.FAILED)
+            raise
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
         assert self._call is not None
         work = self._call.end(Ending.RETURNED if kind is None else Ending.FAILED)
         if work and (kind is None or issubclass(kind, Exception)):
             await outcome_of(work)
 
-    async def _enter(self, is_async: bool) -> None:
+    def _begin(self) -> Call:
         if self._call is not None:
             raise ThrottleError("this permit has been used: call limiter.permit() for each block")
-        self._call = call = self._make_call()
-        try:
-            await call.start(is_async)
-        except BaseException:
-            call.end(Ending.FAILED)
-            raise
+        self._call = self._make_call()
+        return self._call
 
     def __repr__(self) -> str:
         granted = self._call is not None and self._call.is_admitted

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from contextvars import ContextVar
 from threading import get_ident
+from typing import TypeVar
 
 from ._locks import Guarded
-from ._operations import Receipt
+from ._operations import PAID
 from ._runtimes import running_loop, running_task
+
+T = TypeVar("T")
 
 # The context alone would also let in child tasks, and the thread alone a pool's next job.
 _claims: ContextVar[tuple[Claim, ...]] = ContextVar("throttle_claims", default=())
@@ -19,23 +22,21 @@ class Slot:
 
     __slots__ = ("id", "receipt", "users")
 
-    def __init__(self, call_id: int, receipt: Receipt) -> None:
+    def __init__(self, call_id: int) -> None:
         self.id = call_id
-        self.receipt = receipt
-        self.users = 0
+        self.receipt = PAID
+        self.users: set[Claim] = set()
 
 
 class Claim:
     """A call's use of a slot. It is `active` while code of the call is under way."""
 
-    __slots__ = ("key", "slot", "thread", "task", "active")
-
-    active: bool
+    __slots__ = ("key", "slot", "thread", "task", "active", "inherited")
 
     def __init__(self, key: Hashable, slot: Slot) -> None:
         self.key = key
         self.slot = slot
-        self.activate()
+        self.active = self.inherited = False
 
     def activate(self) -> None:
         """Let the calls that this thread or task makes from now on use the slot."""
@@ -47,14 +48,17 @@ class Claim:
 
 
 class Running(Guarded):
-    """The running calls of one limiter."""
+    """The running calls of one limiter. Ending one can be repeated, after an interrupt."""
 
     def __init__(self) -> None:
         super().__init__()
         self._claims: dict[Hashable, set[Claim]] = {}
-        self.estimates: dict[Hashable, int] = {}  # how many calls may yet bring a refund
+        self.estimates: dict[Hashable, set[object]] = {}  # the calls that may yet bring a refund
 
     def after_fork(self) -> None:
+        for claims in self._claims.values():
+            for claim in claims:
+                claim.inherited = True
         self._claims = {}
         self.estimates = {}
 
@@ -66,32 +70,28 @@ class Running(Guarded):
                 claim.active
                 and claim in self._claims.get(key, ())
                 and claim.thread == get_ident()
-                and (claim.task is running_task() or (not claim.task and claim.slot.users == 1))
+                and (
+                    claim.task is running_task() or (not claim.task and len(claim.slot.users) == 1)
+                )
             ):
                 return claim.slot
         return None
 
-    def claim(self, key: Hashable, slot: Slot) -> Claim:
-        """Start using `slot`."""
-        claim = Claim(key, slot)
+    def add(self, claim: Claim) -> None:
+        """Start using a slot."""
+        claim.activate()
         with self.lock:
-            self._claims.setdefault(key, set()).add(claim)
-            slot.users += 1
-        return claim
+            self._claims.setdefault(claim.key, set()).add(claim)
+            claim.slot.users.add(claim)
 
     def give_up(self, claim: Claim) -> Slot | None:
-        """Stop using a slot. Return it if nobody uses it now."""
+        """Stop using a slot. Return it if it is now this process's to free."""
         claim.active = False
         claim.task = None
         with self.lock:
-            claims = self._claims.get(claim.key)
-            if not claims or claim not in claims:  # It is the parent process's.
-                return None
-            claims.remove(claim)
-            if not claims:
-                del self._claims[claim.key]
-            claim.slot.users -= 1
-            return None if claim.slot.users else claim.slot
+            _discard(self._claims, claim.key, claim)
+            claim.slot.users.discard(claim)
+            return None if claim.slot.users or claim.inherited else claim.slot
 
     def slots_stuck_behind(self, key: Hashable, is_async: bool) -> int:
         """Count the slots that cannot come free while the caller waits.
@@ -106,9 +106,19 @@ class Running(Guarded):
             return len({c.slot for c in claims if c.active and not c.task and c in enclosing})
         return len({c.slot for c in claims if c.task}) if running_loop() else 0
 
-    def count_estimate(self, key: Hashable, change: int) -> None:
-        """Note that a call which may bring a refund has started (1) or ended (-1)."""
+    def open_estimate(self, key: Hashable, call: object) -> None:
+        """Note that `call` may bring a refund."""
         with self.lock:
-            open_now = self.estimates.pop(key, 0) + change
-            if open_now > 0:
-                self.estimates[key] = open_now
+            self.estimates.setdefault(key, set()).add(call)
+
+    def close_estimate(self, key: Hashable, call: object) -> None:
+        """Note that `call` has settled."""
+        with self.lock:
+            _discard(self.estimates, key, call)
+
+
+def _discard(sets: dict[Hashable, set[T]], key: Hashable, member: T) -> None:
+    if key in sets:
+        sets[key].discard(member)
+        if not sets[key]:
+            del sets[key]

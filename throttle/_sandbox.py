@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
 from ._locks import Guarded
 from ._simulated import SimulatedClock
 from .stores._base import Book, Store
 from .stores._memory import MemoryStore
-
-if TYPE_CHECKING:
-    from ._limiter import RateLimiter
 
 
 class Sandbox:
@@ -30,12 +27,18 @@ class Sandbox:
         return self._stand_ins.setdefault(store, MemoryStore())._open(name, self._clock)
 
 
+class Follower(Protocol):
+    """A limiter, as far as this module knows."""
+
+    def _follow_sandboxes(self, sandboxes: Sequence[Sandbox]) -> None: ...
+
+
 _guard = Guarded()
-_limiters: WeakSet[RateLimiter] = WeakSet()
+_limiters: WeakSet[Follower] = WeakSet()
 _sandboxes: list[Sandbox] = []
 
 
-def enrol(limiter: RateLimiter) -> None:
+def enrol(limiter: Follower) -> None:
     """Have `limiter` follow the sandboxes, those that are open now included."""
     with _guard.lock:
         _limiters.add(limiter)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ._checks import SECOND
 from ._clock import is_frozen, real_seconds
 from ._errors import StoreUnavailable, ThrottleError
 from ._events import log
-from ._line import Place
+from ._gate import Gate
+from ._line import Lane, Line, Place
 from ._locks import run_unlocked
 from ._operations import Blocker, Refusal
 from ._runtimes import new_waiter, running_loop
-
-if TYPE_CHECKING:
-    from ._call import Call
 
 # Real seconds.
 _LONG_WAIT = 3.0  # is worth a line in the log, and is the longest that a head sleeps
@@ -27,17 +26,30 @@ _WATCH_CLOCK = 0.02  # between looks at a clock that may jump
 _SHORTEST = 0.002  # so that a wait with no exact end does not spin
 
 
+class Caller(Protocol):
+    """What a wait needs of a `Call`."""
+
+    gate: Gate
+    key: Hashable
+    lane: Lane
+    is_async: bool
+
+    async def ask(self, renew: bool = False) -> Refusal | None: ...
+    async def refusal_behind(self, line: Line) -> Refusal: ...
+    def is_stuck(self) -> bool: ...
+
+
 class Wait:
     """Only the head asks the store, and it reserves nothing: it sleeps and asks again."""
 
     __slots__ = ("call", "gate", "place", "began", "real_deadline", "followed")
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Caller, max_wait: int | None) -> None:
         self.call = call
         self.gate = call.gate
         self.began = self.gate.now()
         deadline, self.real_deadline = None, math.inf
-        if (max_wait := call.manner.max_wait) is not None:
+        if max_wait is not None:
             deadline = self.began + max_wait
             self.real_deadline = real_seconds() + max_wait / SECOND
         self.place = Place(new_waiter(call.is_async), deadline)

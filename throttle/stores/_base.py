@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 from .._clock import ClockLike
 from .._locks import Guarded
 from .._operations import Demand, Settlement, Snapshot, Terms, Verdict
 
-if TYPE_CHECKING:
-    from ._shared import SharedStore
+T = TypeVar("T")
+
+
+class Remote(Protocol):
+    """A store whose operations do I/O."""
+
+    def _submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
+        """Start an operation in a worker thread."""
+
+    def _check_key(self, key: Hashable) -> None: ...
 
 
 class Book(ABC):
@@ -19,7 +28,7 @@ class Book(ABC):
 
     clock: ClockLike | None  # what waits are timed by; None is the default clock
     guard: Guarded  # whose lock the operations take
-    remote: SharedStore | None = None  # set if the operations do I/O
+    remote: Remote | None = None
     changes_unseen = False  # whether other limiters write here too, so that waiters must poll
 
     @abstractmethod

@@ -53,6 +53,19 @@ class Replayed:
         self.latest = latest
         self.touched = touched
 
+    def take(self, demand: Demand) -> Verdict:
+        """Decide at the latest timestamp."""
+        record: Any = self.record
+        if record is not None and record.quota is demand.sole:
+            if record.take(demand.sole, self.latest, demand.amount):
+                record.trim(self.latest)  # No sweep does, since it does not know this key's time.
+                return PAID
+            return _refusal(record, demand, self.latest)
+        account = _as_account(record, self.latest)
+        verdict = account.take(demand, None, self.latest)
+        self.record = _compact(account)
+        return verdict
+
 
 # A key with one meter and nothing else is kept as that meter alone, which is smaller and faster.
 Record = Meter | Account | Replayed
@@ -101,7 +114,7 @@ class MemoryBook(Book, Guarded):
             elif record.take(quota, now, demand.amount):
                 verdict = PAID
             elif explain:
-                verdict = Refusal(record.wait(quota, now, demand.amount), demand.charges[0][0].rule)
+                verdict = _refusal(record, demand, now)
             else:
                 verdict = _UNEXPLAINED
             if now >= self._sweep_at:
@@ -117,7 +130,8 @@ class MemoryBook(Book, Guarded):
         """Decide at the caller's timestamp, or at the key's latest if that is later."""
         with self.lock:
             now = self._timeline.now()
-            self._span = max(self._span, demand.span)
+            if demand.span > self._span:
+                self._span = demand.span
             if now > self._touched:
                 self._touched = now + SECOND  # Coarse, so that many keys share one int.
             replayed = self._find(key, now)
@@ -126,11 +140,11 @@ class MemoryBook(Book, Guarded):
                     raise _mixed_time()
                 replayed = self._records.recent[key] = Replayed(timestamp, self._touched)
             replayed.touched = self._touched
-            replayed.latest = at = max(replayed.latest, timestamp)
-            self._newest = max(self._newest, at)
-            account = _as_account(replayed.record, at)
-            verdict = account.take(demand, None, at)
-            replayed.record = _compact(account)
+            if timestamp > replayed.latest:
+                replayed.latest = timestamp
+            if timestamp > self._newest:
+                self._newest = timestamp
+            verdict = replayed.take(demand)
             if now >= self._sweep_at:
                 self._sweep(now)
             return verdict
@@ -219,6 +233,10 @@ class MemoryBook(Book, Guarded):
         elif record.expiry(now) > now:
             record.trim(now)
         return record.expiry(now) > now
+
+
+def _refusal(meter: Meter, demand: Demand, now: int) -> Refusal:
+    return Refusal(meter.wait(meter.quota, now, demand.amount), demand.charges[0][0].rule)
 
 
 def _as_account(record: Meter | Account | None, now: int) -> Account:

@@ -166,7 +166,7 @@ class Row:
             for meter in account.meters.values()
         ]
         state: dict[str, Any] = {"at": now, "meters": meters}
-        if account.holds and account.holds.by_id:
+        if account.holds:
             state["held"] = [_numbers(held.quota) for held in account.holds.by_quota.values()]
             state["holds"] = [
                 [h.call_id, h.since, h.ends, h.running, h.amounts] for h in account.holds
