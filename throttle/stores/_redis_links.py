@@ -86,7 +86,7 @@ class DirectLink(Link):
         self._client = redis.Redis(connection_pool=pool)
         self._connections: list[Any] = [pool.connection_class(**pool.connection_kwargs)]
         self._spare = self._connections.copy()
-        return [None] * CHANNELS
+        return [None] * CHANNELS  # only a count: reusing the latest connection keeps them few
 
     def run(self, channel: Any, key: bytes, request: bytes) -> Any:
         # Client methods would cost more than the script does, and add nothing that is needed.
@@ -111,11 +111,11 @@ class DirectLink(Link):
 
     def _spare_connection(self) -> Any:
         try:
-            connection = self._spare.pop()
+            return self._spare.pop()
         except IndexError:
             pool = self._client.connection_pool
             self._connections.append(connection := pool.connection_class(**pool.connection_kwargs))
-        return connection
+            return connection
 
     def client(self) -> Any:
         return self._client
@@ -198,10 +198,9 @@ def link_to(url_or_client: object, timeout: float) -> tuple[Link, str]:
         database = parts.path.strip("/")
         if parts.scheme not in REDIS_SCHEMES or not (database or "0").isdecimal():
             raise ValueError
-        url = ("rediss" if parts.scheme == "rediss" else "redis") + url_or_client[
-            len(parts.scheme) :
-        ]
-        link: Link = DirectLink(url, timeout)
+        scheme = "rediss" if parts.scheme == "rediss" else "redis"
+        url = f"{scheme}:{url_or_client.partition(':')[2]}"
+        link: Link = DirectLink(url, timeout)  # which also checks the URL's options
         if parts.scheme == "redis+cluster":
             link = ClientLink(url, timeout)
         return link, repr(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")
