@@ -34,6 +34,12 @@ def test_a_live_key_is_never_evicted(clock):
     assert passed == 5000
 
 
+def test_a_crowd_of_keys_keeps_its_usage(clock):
+    limiter, keys = RateLimiter(1, 3600, clock=clock), range(200_000)
+    assert all(map(limiter.allow, keys))
+    assert not any(map(limiter.allow, keys))
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_expired_keys_give_their_memory_back(algorithm, clock):
     limiter, keys = RateLimiter(10, 60, algorithm=algorithm, clock=clock), range(1000, 21_000)

@@ -1,7 +1,5 @@
 """Getting one call admitted."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Literal, NamedTuple, get_args
 

@@ -1,7 +1,5 @@
 """A limiter's options, checked and in one form, to compare, show and pickle."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, NamedTuple, get_args
 
 from ._checks import Duration, check_choice, check_text

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ._algorithms import Quota
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Hold:
     """One call's cost by quota id, to be charged at `ends`, or sooner if it returns."""
 
@@ -20,7 +20,7 @@ class Hold:
     amounts: dict[str, int]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Held:
     """What all holds have of one quota, and how much of it belongs to running calls."""
 

@@ -1,7 +1,5 @@
 """What goes to a store and what comes back. Times are microseconds."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from enum import IntEnum

@@ -17,7 +17,7 @@ from ._operations import Ending, Refusal
 from ._selectors import Args, Kwargs, Select
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Site:
     """One use of the decorator. `limiter` is None if only `find_limiter` can tell."""
 

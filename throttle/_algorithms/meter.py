@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Quota:
     """The numbers of one rule, or of its burst.
 

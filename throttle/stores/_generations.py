@@ -9,6 +9,7 @@ R = TypeVar("R")
 
 _BATCH = 128
 _SHARDS = 61
+_MOST_RECENT = 170_000  # A larger dict takes milliseconds to grow or to free.
 
 
 class Generations(Generic[R]):
@@ -43,10 +44,14 @@ class Generations(Generic[R]):
     def is_sweeping(self) -> bool:
         return bool(self._emptying or self._unswept)
 
-    def begin_pass(self) -> None:
-        """Have `sweep` look at every record. The pass before must be over."""
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.recent) > _MOST_RECENT
+
+    def begin_pass(self, idle_too: bool) -> None:
+        """Give `sweep` the recent records to look at. The pass before must be over."""
         self._emptying, self.recent = self.recent, {}
-        self._unswept = list(self._idle)
+        self._unswept = list(self._idle) if idle_too else []
 
     def sweep(self, is_alive: Callable[[R, int], bool], now: int) -> None:
         """Look at one batch."""

@@ -186,8 +186,11 @@ class MemoryBook(Book, Guarded):
 
     def _find(self, key: Hashable, now: int) -> Record | None:
         record = self._records.recent.get(key)
-        if record is None and isinstance(record := self._records.revive(key), Meter):
-            record.trim(now)  # The sweep may not reach it now.
+        if record is None:
+            if self._records.is_crowded:
+                self._sweep_at = now
+            if isinstance(record := self._records.revive(key), Meter):
+                record.trim(now)  # The sweep may not reach it now.
         return record
 
     def _first_record(
@@ -218,8 +221,10 @@ class MemoryBook(Book, Guarded):
     def _sweep(self, now: int) -> None:
         records = self._records
         if not records.is_sweeping and now >= self._next_period:
-            records.begin_pass()
+            records.begin_pass(idle_too=True)
             self._next_period = now + min(max(self._span, SECOND), _MINUTE)
+        elif not records.is_sweeping and records.is_crowded:
+            records.begin_pass(idle_too=False)
         records.sweep(self._is_alive, now)
         self._sweep_at = now if records.is_sweeping else self._next_period
 
