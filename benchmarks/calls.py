@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from functools import partial
+from statistics import median
 from subprocess import check_output
 
 import aiolimiter
@@ -17,7 +18,7 @@ import throttled
 import wrapt
 
 import throttle
-from throttle import RateLimiter, rate_limited
+from throttle import RateLimiter, Rule, rate_limited
 from timing import race, repeating, show, target
 
 HOUR = 3600
@@ -148,6 +149,22 @@ def decorated():
     return results
 
 
+def features():
+    def set_up(**options):
+        limited = rate_limited(10**6, HOUR, key="user", **options)(lambda user: user)
+        return repeating(limited, ["user"] * 1000)
+
+    contenders = {
+        "no feature": set_up,
+        "mode='block', with room": partial(set_up, mode="block"),
+        "a cost selector": partial(set_up, cost=len),
+        "burst": partial(set_up, burst=Rule(5, 60)),
+        "hold": partial(set_up, hold=2),
+        "max_in_flight": partial(set_up, max_in_flight=8),
+    }
+    show("a decorated call that uses a feature", race(contenders, rounds=41), "no feature")
+
+
 class SteppingClock:
     """Moves a millisecond at each reading, so that one entry of a full log expires."""
 
@@ -187,12 +204,13 @@ def scaling():
 
 
 def importing():
-    def seconds_for(module):
-        timer = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
-        return float(check_output([sys.executable, "-c", timer.format(module)]))
-
+    # Both are timed in one interpreter. Importing throttle includes importing wrapt.
+    script = "from time import perf_counter as t; a = t(); import wrapt; b = t(); import throttle; "
+    script += "print(b - a, t() - a)"
     compileall.compile_dir(throttle.__path__[0], quiet=1)  # as installing does
-    rounds = [(seconds_for("throttle"), seconds_for("wrapt")) for _ in range(21)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
-    print(f"\nimport throttle: {ours * 1000:.0f} ms; import wrapt: {theirs * 1000:.0f} ms")
-    target("importing throttle over importing wrapt", ours / theirs, at_most=1.3)
+    rounds = [
+        [*map(float, check_output([sys.executable, "-c", script]).split())] for _ in range(21)
+    ]
+    print(f"\nimport wrapt: {median(theirs for theirs, _ in rounds) * 1000:.0f} ms")
+    ratio = median(ours / theirs for theirs, ours in rounds)
+    target("importing throttle over importing wrapt", ratio, at_most=1.3)

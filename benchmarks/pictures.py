@@ -20,11 +20,12 @@ def draw_speed(results):
     for panel, (title, times) in zip(panels, results.items(), strict=True):
         names = sorted(times, key=times.get, reverse=True)
         colours = [OURS if name == "throttle" else OTHERS for name in names]
-        bars = panel.barh(names, [times[name] * 1e6 for name in names], color=colours)
-        panel.bar_label(bars, fmt="%.1f", padding=3)
+        bars = panel.barh(names, [times[name] / times["throttle"] for name in names], color=colours)
+        panel.bar_label(bars, fmt="%.1fx", padding=3)
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("microseconds per call (less is better)")
+    panels[-1].margins(x=0.08)
+    panels[-1].set_xlabel("time per call, as a multiple of throttle's (less is better)")
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 

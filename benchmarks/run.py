@@ -27,6 +27,7 @@ BENCHMARKS = {
     "settling": waiting.settling,
     "allow": calls.allow,
     "decorated": calls.decorated,
+    "features": calls.features,
     "redis": stores.redis_,
     "sqlite": stores.sqlite,
 }
