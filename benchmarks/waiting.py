@@ -53,8 +53,7 @@ def tasks():
     target("the count of 100,000 tasks out of order", out_of_order(order), at_most=0)
     # Full collections walk every live task, whatever it waits for, and begin only with many.
     print(f"  of which the garbage collector: {in_gc * 100:.0f} us and {large_in_gc * 10:.0f} us")
-    growth = (large_cpu - large_in_gc) / 10 / (cpu - in_gc)
-    target("CPU per task outside the collector, 100,000 over 10,000,", growth, at_most=1.5)
+    target("CPU per task, 100,000 over 10,000,", large_cpu / 10 / cpu, at_most=1.5)
 
 
 def threads():
