@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -139,6 +140,73 @@ def test_a_waiter_notices_a_change_made_elsewhere(shared_store, name, change):
     assert waiter.result(timeout=2)
 
 
+class LaggingClock:
+    """Holds up the next store operation that a worker thread runs, once `lag` is set."""
+
+    lag = 0
+
+    def now(self):
+        if threading.current_thread() is not threading.main_thread():
+            lag, self.lag = self.lag, 0
+            time.sleep(lag)
+        return 0
+
+
+@pytest.mark.parametrize("then", ["request", "request_async", "status", "reset", "reset_all"])
+def test_nothing_overtakes_a_tasks_settlement(shared_store, name, then):
+    clock = LaggingClock()
+    limiter = RateLimiter(5, 60, name=name, store=shared_store, clock=clock)
+
+    async def main():
+        async with limiter.permit("k") as permit:
+            clock.lag = 0.05
+            permit.settle(5)
+            if then == "request":
+                assert not limiter.request("k")
+            elif then == "request_async":
+                assert not await limiter.request_async("k")
+            elif then == "status":
+                assert limiter.remaining_requests("k") == 0
+            elif then == "reset":
+                limiter.reset("k")
+            else:
+                limiter.reset_all()
+
+    asyncio.run(main())
+    assert limiter.remaining_requests("k") == (5 if "reset" in then else 0)
+
+
+def test_a_cancelled_tasks_slot_is_free_for_the_very_next_call(shared_store, name):
+    clock = LaggingClock()
+    limiter = RateLimiter(max_in_flight=1, name=name, store=shared_store, clock=clock)
+
+    async def time_out():
+        async with asyncio.timeout(None) as timeout, limiter.permit():
+            clock.lag = 0.05
+            timeout.reschedule(0)
+            await asyncio.Event().wait()
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await time_out()
+        assert await passes_async(limiter, mode="raise")
+
+    asyncio.run(main())
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_settlement(shared_store, name):
+    clock = LaggingClock()
+    limiter = RateLimiter(5, 60, name=name, store=shared_store, clock=clock)
+
+    async def main():
+        async with limiter.permit() as permit:
+            clock.lag = 0.05
+            permit.settle(5)
+            return in_forked_child(lambda: limiter.allow("child"))
+
+    assert asyncio.run(main())()
+
+
 def test_a_task_cancelled_while_the_store_answers_spends_nothing(shared_store, name):
     asked, cancelled = threading.Semaphore(0), threading.Event()
 
@@ -157,8 +225,7 @@ def test_a_task_cancelled_while_the_store_answers_spends_nothing(shared_store, n
 
     limiter = RateLimiter(1, 60, max_in_flight=1, name=name, store=shared_store, clock=clock)
     asyncio.run(main())
-    assert asked.acquire(timeout=5)
-    wait_until(lambda: limiter.remaining_requests() == 1)
+    assert limiter.remaining_requests() == 1
     assert limiter.status().in_flight == 0
 
 

@@ -129,12 +129,12 @@ class Call(Tab):
         return verdict
 
     async def _take_in_worker(self, remote: Remote, terms: Terms) -> Verdict:
-        answer = remote._submit(self.gate.book.take, self.key, self.demand, terms)
+        answer = remote._workers.submit(self.gate.book.take, self.key, self.demand, terms)
         try:
             return await outcome_of(answer)
         except BaseException:
             if not answer.cancel():
-                answer.add_done_callback(lambda _: remote._submit(self._undo, answer, terms))
+                remote._workers.submit_unawaited(self._undo, answer, terms)
             raise
 
     async def refusal_behind(self, line: Line) -> Refusal:

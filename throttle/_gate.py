@@ -64,7 +64,7 @@ class Gate:
     async def run(self, is_async: bool, operation: Callable[..., T], *args: object) -> T:
         """Run an operation on the book, off the event loop if it does I/O."""
         if is_async and self.book.remote:
-            return await outcome_of(self.book.remote._submit(operation, *args))
+            return await outcome_of(self.book.remote._workers.submit(operation, *args))
         return operation(*args)
 
     def refusal_behind(self, line: Line, own: Refusal | None) -> Refusal:

@@ -59,7 +59,7 @@ class Tab:
 
     def correct(self, changes: dict[str, int]) -> None:
         """Apply corrections now, without ending the call."""
-        self._dispatch(self._record, changes, self._ending, None)
+        self._dispatch(self._record, changes, self._ending, None, awaited=False)
 
     def end(
         self, ending: Ending, changes: dict[str, int] | None = None, pause: int = 0
@@ -78,9 +78,10 @@ class Tab:
 
     def _release(self, changes: dict[str, int], pause: int) -> None:
         slot = self.gate.running.give_up(self._claim) if self._claim else None
-        self._dispatch(self._close, changes, pause, slot)
+        # A call that failed may have been cancelled, and then its task waits for nothing more.
+        self._dispatch(self._close, changes, pause, slot, awaited=self._ending is Ending.RETURNED)
 
-    def _dispatch(self, work: Callable[..., None], *args: object) -> None:
+    def _dispatch(self, work: Callable[..., None], *args: object, awaited: bool) -> None:
         """Do work on the store, after this call's earlier work, and then wake the line."""
         earlier, remote = self._pending, self.gate.book.remote
 
@@ -91,7 +92,8 @@ class Tab:
             self.gate.lines.wake(self.key)
 
         if self.is_async and remote:
-            self._pending = remote._submit(in_turn)
+            workers = remote._workers
+            self._pending = (workers.submit if awaited else workers.submit_unawaited)(in_turn)
         else:
             in_turn()
 

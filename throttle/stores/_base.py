@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Protocol
 
 from .._clock import ClockLike
 from .._locks import Guarded
 from .._operations import Demand, Settlement, Snapshot, Terms, Verdict
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from ._workers import Workers
 
 
 class Remote(Protocol):
     """A store whose operations do I/O."""
 
-    def _submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
-        """Start an operation in a worker thread."""
+    _workers: Workers
 
     def _check_key(self, key: Hashable) -> None: ...
 

@@ -41,6 +41,8 @@ class FailoverBook(Book):
         self, primary: Book, on_store_error: str, clock: ClockLike | None, audience: Audience
     ) -> None:
         self.clock, self.guard, self.remote = primary.clock, primary.guard, primary.remote
+        assert primary.remote is not None
+        self._catch_up = primary.remote._workers.catch_up
         self._primary = primary
         self._mode = on_store_error
         self._audience = audience
@@ -54,6 +56,7 @@ class FailoverBook(Book):
     def take(
         self, key: Hashable, demand: Demand, terms: Terms | None = None, explain: bool = True
     ) -> Verdict:
+        self._catch_up()
         # A take that timed out may still have been granted.
         in_doubt = terms and terms.max_in_flight and len(self._unfreed) < _MOST_DOUBTFUL_SLOTS
         slot_id = terms.call_id if terms and in_doubt else 0
@@ -74,6 +77,7 @@ class FailoverBook(Book):
         return settlement.receipt.stamp if stamp is None else stamp
 
     def peek(self, key: Hashable, demand: Demand) -> Snapshot:
+        self._catch_up()
         snapshot = self._try(key, 0, self._primary.peek, key, demand)
         return snapshot or self._stand_in().peek(key, demand)
 
@@ -83,10 +87,12 @@ class FailoverBook(Book):
             self._local.pause(key, length)
 
     def reset(self, key: Hashable) -> None:
+        self._catch_up()
         self._try(key, 0, self._primary.reset, key)
         self._local.reset(key)
 
     def reset_all(self) -> None:
+        self._catch_up()
         self._try(None, 0, self._primary.reset_all)
         self._local.reset_all()
 

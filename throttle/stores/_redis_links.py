@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from .._errors import LimiterRuleInvalidError
 from .._locks import Guarded
-from ._shared import Workers
 from ._urls import REDIS_SCHEMES
+from ._workers import Workers
 
 try:
     import redis

@@ -4,45 +4,15 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
-from typing import TypeVar
 
 from .._checks import SECOND, Duration, duration
 from .._clock import ClockLike, reader_of, real_seconds
 from .._errors import LimiterRuleInvalidError, StoreUnavailable
-from .._locks import Guarded
 from ._base import Store
 from ._keys import digest_of
-
-T = TypeVar("T")
+from ._workers import Workers, submitted_at
 
 _LATEST_TIME = 5 * 10**15  # so that a time plus the longest wait is exact in a double
-_submitted_at: ContextVar[float | None] = ContextVar("throttle_submitted_at", default=None)
-
-
-class Workers(Guarded):
-    """A thread pool that starts no thread until it is used, and works after a fork."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self._size = size
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self._pool = ThreadPoolExecutor(self._size, thread_name_prefix="throttle-store")
-
-    def submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
-        """Start `operation` in a worker thread."""
-        try:
-            return self._pool.submit(operation, *args)
-        except RuntimeError:  # Pools take no work once the main thread has ended.
-            done: Future[T] = Future()
-            try:
-                done.set_result(operation(*args))
-            except Exception as error:
-                done.set_exception(error)
-            return done
 
 
 class SharedStore(Store):
@@ -77,17 +47,12 @@ class SharedStore(Store):
     def _check_key(self, key: Hashable) -> None:
         digest_of(key)
 
-    def _submit(self, operation: Callable[..., T], *args: object) -> Future[T]:
-        context = copy_context()
-        context.run(_submitted_at.set, real_seconds())
-        return self._workers.submit(context.run, operation, *args)
-
     def _check_turn(self, began: float) -> None:
         """Fail an operation that queued behind one which timed out, instead of timing out too.
 
         Queueing has no time limit of its own, because a busy store is not one that is down.
         """
-        if self._timed_out and self._timed_out[0] > (_submitted_at.get() or began):
+        if self._timed_out and self._timed_out[0] > (submitted_at() or began):
             raise self._unavailable(self._timed_out[1]) from self._timed_out[1]
 
     def _failed(self, error: BaseException, began: float) -> StoreUnavailable:
