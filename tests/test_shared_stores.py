@@ -194,17 +194,19 @@ def test_a_cancelled_tasks_slot_is_free_for_the_very_next_call(shared_store, nam
     asyncio.run(main())
 
 
-def test_a_forked_child_does_not_wait_for_its_parents_settlement(shared_store, name):
+def test_a_child_forked_while_a_worker_thread_is_busy_can_use_the_store(shared_store, name):
     clock = LaggingClock()
-    limiter = RateLimiter(5, 60, name=name, store=shared_store, clock=clock)
+    limiter = RateLimiter(100, 60, name=name, store=shared_store, clock=clock)
 
     async def main():
         async with limiter.permit() as permit:
-            clock.lag = 0.05
+            clock.lag = 0.01
             permit.settle(5)
             return in_forked_child(lambda: limiter.allow("child"))
 
-    assert asyncio.run(main())()
+    for _ in range(10):
+        assert asyncio.run(main())()
+    assert (limiter.remaining_requests(), limiter.remaining_requests("child")) == (50, 90)
 
 
 def test_a_task_cancelled_while_the_store_answers_spends_nothing(shared_store, name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import sysconfig
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -26,6 +27,9 @@ T = TypeVar("T")
 
 _WRITES_PER_SWEEP = 16
 _RESETS_PER_TRANSACTION = 200
+# Free-threaded Python leaves an object for the thread that made it to free. A cached statement
+# would then outlive `close`, and that thread could hold SQLite's mutex across a fork.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _jitter = partial(SystemRandom().uniform, 0.0002, 0.002)  # A seeded one would repeat in forks.
 
@@ -96,7 +100,11 @@ class _File(Guarded):
         if self._connection is None:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             connection = sqlite3.connect(
-                self.path, timeout=0, isolation_level=None, check_same_thread=False
+                self.path,
+                timeout=0,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=_CACHED_STATEMENTS,
             )
             try:
                 prepare(connection)
