@@ -1,0 +1,69 @@
+"""Pickles that earlier releases wrote must load. The samples are never regenerated."""
+
+import json
+import pickle
+
+import pytest
+
+from support import ROOT
+from throttle import (
+    Allowed,
+    Event,
+    LimiterRuleInvalidError,
+    RateLimiter,
+    RateLimitExceeded,
+    Rejected,
+    Rule,
+    StoreUnavailable,
+    ThrottleError,
+)
+from throttle.stores import RedisStore, SQLiteStore
+
+SAMPLES = json.loads((ROOT / "tests" / "samples" / "pickles-1.json").read_text())
+RULE = Rule(7, 0.5, algorithm="token_bucket", capacity=9, burst=Rule(2, 60), unit="tokens")
+
+
+def status():
+    limiter = RateLimiter(3, 10, clock=lambda: 0)
+    limiter.request()
+    return limiter.status()
+
+
+VALUES = {
+    "rule": RULE,
+    "allowed": Allowed(),
+    "rejected": Rejected(1.5, RULE),
+    "status": status(),
+    "event": Event("rejected", "api", "k", {"tokens": 3}, 0.5, 2.0),
+    "exceeded": RateLimitExceeded(2.5, name="api", rule=RULE),
+    "invalid": LimiterRuleInvalidError("bad"),
+    "unavailable": StoreUnavailable("down"),
+    "error": ThrottleError("odd"),
+    "sqlite_store": SQLiteStore("/srv/limits.db", timeout=2, lease=30),
+    "redis_store": RedisStore("redis://127.0.0.1:1/2", prefix="app", timeout=2),
+    "sqlite_limiter": RateLimiter(
+        rules=[Rule(3, 10), RULE],
+        max_in_flight=2,
+        name="api",
+        store="sqlite:////srv/limits.db",
+        on_store_error="local",
+    ),
+    "redis_limiter": RateLimiter(
+        tiers={"free": Rule(1, 60)}, tier_of=str, name="api", store="redis://127.0.0.1:1"
+    ),
+}
+
+
+def assert_alike(loaded, expected):
+    assert (type(loaded), repr(loaded), str(loaded)) == (
+        type(expected),
+        repr(expected),
+        str(expected),
+    )
+    assert loaded == expected or isinstance(expected, (Exception, RateLimiter))
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_released_pickle_loads(name):
+    for pickled in SAMPLES[name].values():
+        assert_alike(pickle.loads(bytes.fromhex(pickled)), VALUES[name])
