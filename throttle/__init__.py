@@ -1,22 +1,32 @@
-"""Exact, fair rate limits for sync and async functions, in one process or many."""
+"""Rate limits for sync and async functions, typed or learned, in one process or a fleet."""
 
-from ._clock import Clock
-from ._decision import Allowed, Decision, Rejected, Status
-from ._decorator import limiter_of, rate_limited
-from ._errors import LimiterRuleInvalidError, RateLimitExceeded, StoreUnavailable, ThrottleError
-from ._events import Event
-from ._limiter import RateLimiter
-from ._permit import Permit
-from ._registry import Registry, registry
-from ._rule import Rule
+from ._api.decorator import limiter_of, rate_limited
+from ._api.limiter import RateLimiter
+from ._api.permit import Permit
+from ._api.registry import Registry, registry
+from ._model import pickles as _pickles
+from ._model import results as _results
+from ._model.errors import (
+    LimiterRuleInvalidError,
+    RateLimitExceeded,
+    StoreUnavailable,
+    ThrottleError,
+)
+from ._model.events import Event
+from ._model.feedback import Feedback, Quota
+from ._model.results import Allowed, Decision, Rejected, Status
+from ._model.rule import Rule
+from ._system.clock import Clock
 
 __all__ = [
     "Allowed",
     "Clock",
     "Decision",
     "Event",
+    "Feedback",
     "LimiterRuleInvalidError",
     "Permit",
+    "Quota",
     "RateLimitExceeded",
     "RateLimiter",
     "Registry",
@@ -29,3 +39,14 @@ __all__ = [
     "rate_limited",
     "registry",
 ]
+
+_PARTS_OF_STATUS = {"RuleStatus": _results.RuleStatus, "Learned": _results.Learned}
+
+_pickles.publish(
+    __name__,
+    *[globals()[name] for name in __all__ if name not in ("Decision", "registry")],
+    *_PARTS_OF_STATUS.values(),
+    formerly=("_limiter", "_rule", "_errors", "_decision", "_events"),
+)
+# Pickles must find those two here, although they are not public.
+globals()["__getattr__"] = _pickles.finder(__name__, _PARTS_OF_STATUS)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ._events import Event
-from ._registry import Registry
-from ._registry import registry as default_registry
+from ._api.registry import Registry
+from ._api.registry import registry as default_registry
+from ._model.events import Event
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -20,9 +20,9 @@ _WAIT_BUCKETS = (0, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 36
 def instrument(
     meter_provider: MeterProvider | None = None, registry: Registry | None = None
 ) -> Callable[[], None]:
-    """Record decisions, seconds waited, pauses and store errors. Return a function to stop.
+    """Record decisions, seconds waited, pauses, store errors and the vendor's refusals.
 
-    The defaults are OpenTelemetry's global provider and `throttle.registry`.
+    Returns a function to stop. The defaults are the global provider and `throttle.registry`.
     """
     try:
         from opentelemetry.metrics import get_meter
@@ -41,13 +41,13 @@ def instrument(
     )
     pauses = meter.create_counter("throttle.pauses", "{pause}", "Pauses of a key")
     errors = meter.create_counter("throttle.store.errors", "{error}", "Failed store operations")
+    refusals = meter.create_counter("throttle.server.refusals", "{call}", "Refusals by the vendor")
+    counters = {"paused": pauses, "store_error": errors, "refused_by_server": refusals}
 
     def record(event: Event) -> None:
         labels = {"throttle.limiter": event.name or ""}
-        if event.kind == "paused":
-            pauses.add(1, labels)
-        elif event.kind == "store_error":
-            errors.add(1, labels)
+        if event.kind in counters:
+            counters[event.kind].add(1, labels)
         else:
             labels["throttle.decision"] = event.kind
             decisions.add(1, labels)

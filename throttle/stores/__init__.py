@@ -1,20 +1,28 @@
-"""Where usage is kept: in this process, in a SQLite file, or in Redis."""
+"""Where usage is kept: in this process, in a SQLite file, in Redis or in PostgreSQL."""
 
-from importlib import import_module
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ._memory import MemoryStore
+from .._model.pickles import publish as _publish
+from .memory.accounts import MemoryStore
 
-__all__ = ["MemoryStore", "RedisStore", "SQLiteStore"]
+__all__ = ["MemoryStore", "PostgresStore", "RedisStore", "SQLiteStore"]
+
+_publish(__name__, MemoryStore, formerly=("_sqlite", "_redis"))
 
 if TYPE_CHECKING:
-    from ._redis import RedisStore
-    from ._sqlite import SQLiteStore
+    from .redis.store import RedisStore
+    from .sql.postgres_store import PostgresStore
+    from .sql.sqlite import SQLiteStore
 else:
+    _HOMES = {
+        "PostgresStore": ".sql.postgres_store",
+        "RedisStore": ".redis.store",
+        "SQLiteStore": ".sql.sqlite",
+    }
 
     def __getattr__(name: str) -> type:
         # Loaded on demand, so that `import throttle` pays for no driver.
-        module = {"RedisStore": "._redis", "SQLiteStore": "._sqlite"}.get(name)
-        if module is None:
+        if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(module, __name__), name)
+        return getattr(_import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,137 @@
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from support import passes, run_python
+from throttle import RateLimiter, StoreUnavailable
+from throttle.stores import SQLiteStore
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "limits.db"
+
+
+def limiter_at(path, *rule, timeout=1, **options):
+    options = {"name": "api", "store": SQLiteStore(path, timeout=timeout)} | options
+    return RateLimiter(*rule or (1, 60), **options)
+
+
+def query(path, *statements):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return [connection.execute(statement).fetchall() for statement in statements][-1]
+
+
+def test_the_file_and_its_folder_appear_at_first_use(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    limiter = RateLimiter(1, 60, name="api", store="sqlite:///new/folder/limits.db")
+    monkeypatch.chdir(tmp_path.parent)
+    assert list(tmp_path.iterdir()) == []
+    assert limiter.allow("k")
+    assert query(tmp_path / "new/folder/limits.db", "PRAGMA user_version") == [(2,)]
+
+
+def test_keys_are_not_stored_and_queries_store_nothing(path):
+    limiter = limiter_at(path)
+    assert limiter.allow("hunter2")
+    assert (limiter.remaining_requests("a"), limiter.retry_after("b")) == (1, 0)
+    assert query(path, "SELECT count(*) FROM throttle") == [(1,)]
+    assert not any(b"hunter2" in file.read_bytes() for file in path.parent.iterdir())
+
+
+def test_the_file_stays_bounded(path, clock):
+    limiter = limiter_at(path, 200, 1, clock=clock)
+    for key in range(3000):
+        clock.advance(0.01)
+        assert limiter.allow(key)
+        assert limiter.allow("busy")
+    counts = "SELECT (SELECT count(*) FROM throttle), (SELECT count(*) FROM throttle_parts)"
+    ((accounts, pages),) = query(path, counts)
+    assert 100 <= accounts < 150
+    assert 0 < pages < 10
+    limiter.reset_all()
+    assert query(path, counts) == [(0, 0)]
+
+
+def test_one_clock_does_not_sweep_anothers_rows(path, clock):
+    simulated = limiter_at(path, clock=clock, name="simulated")
+    assert simulated.allow("k")
+    assert limiter_at(path).allow("k")
+    assert not simulated.allow("k")
+
+
+def foreign(path):
+    query(path, "CREATE TABLE invoices (total)")
+
+
+def newer(path):
+    assert limiter_at(path).allow("k")
+    query(path, "PRAGMA user_version = 3")
+
+
+def junk(path):
+    path.write_bytes(b"not a database " * 500)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [(foreign, "another program's"), (newer, "upgrade throttle"), (junk, "not a database")],
+)
+def test_a_file_that_is_not_ours_is_left_untouched(path, prepare, message):
+    prepare(path)
+    before, limiter = path.read_bytes(), limiter_at(path)
+    with pytest.raises(StoreUnavailable, match=message) as error:
+        limiter.allow("k")
+    assert isinstance(error.value.__cause__, sqlite3.DatabaseError)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+    path.unlink()
+    assert limiter.allow("k")
+
+
+@pytest.mark.parametrize("state", ["{", "[]", '{"at": 0, "meters": [["x", 1, 1]]}'])
+def test_a_corrupt_row(path, state):
+    limiter = limiter_at(path)
+    limiter.allow("k")
+    query(path, f"UPDATE throttle SET state = '{state}'")
+    with pytest.raises(StoreUnavailable, match="corrupt"):
+        limiter.allow("k")
+    assert limiter.allow("another")
+
+
+def test_a_locked_file_times_out_without_blocking_the_loop(path):
+    limiter = limiter_at(path, 2, 60, timeout=0.2)
+    assert passes(limiter)
+
+    async def main():
+        requests = asyncio.gather(
+            *(limiter.request_async() for _ in range(999)), return_exceptions=True
+        )
+        await asyncio.sleep(0.01)
+        assert not requests.done()
+        return await requests
+
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert {type(error) for error in asyncio.run(main())} == {StoreUnavailable}
+    assert limiter.remaining_requests() == 1
+
+
+def test_a_full_disk(path):
+    pytest.importorskip("resource")
+    script = """
+        import resource, sys
+        from throttle import RateLimiter, StoreUnavailable
+        limiter = RateLimiter(1, 3600, name="api", store=f"sqlite:///{sys.argv[1]}")
+        _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, most))
+        try:
+            for key in range(10_000):
+                limiter.allow(key)
+        except StoreUnavailable:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+            print(limiter.allow(key - 1), limiter.allow(key))
+    """
+    assert run_python(script, path) == "False True\n"
+    assert query(path, "PRAGMA integrity_check") == [("ok",)]

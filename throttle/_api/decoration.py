@@ -1,0 +1,104 @@
+"""One use of the decorator: how it turns a function's arguments into a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from .._engine.call import Call
+from .._engine.core import Core
+from .._engine.level import levels_of
+from .._engine.terms import Terms
+from .._model.checks import Cost, priority_of
+from .._model.errors import LimiterRuleInvalidError
+from .._model.operations import Refusal
+from .limiter import RateLimiter, core_of
+from .selectors import Args, Kwargs, Select
+
+_NOT_PLAIN = -1
+
+
+class Decoration:
+    """`limiter` and `core` are None if only `find_limiter` can tell them.
+
+    `plain_cost` is the cost to look up in the core's shortcut, or one that is never there if the
+    call needs more. `key_position` is where the key is in a plain function's args, if it is one.
+    """
+
+    __slots__ = (
+        *("label", "terms", "limiter", "core", "find_limiter", "key", "key_position"),
+        *("plain_cost", "_cost", "_tier", "_priority", "_selects"),
+    )
+
+    def __init__(
+        self,
+        label: str,
+        terms: Terms,
+        key: Select,
+        key_position: int,
+        cost: Cost | Select,
+        tier: Select | None,
+        priority: int | Select,
+    ) -> None:
+        self.label = label
+        self.terms = terms
+        self.limiter: RateLimiter | None = None
+        self.core: Core | None = None
+        self.find_limiter: Callable[[Any, Args, Kwargs], RateLimiter]
+        self.key = key
+        self.key_position = key_position
+        self._cost: Any = cost
+        self._tier = tier
+        self._priority: Any = priority
+        self._selects = bool(callable(cost) or tier or callable(priority))
+        needs_more = tier or priority or terms.actual_cost or terms.pause_on or terms.hold
+        is_plain = not (needs_more or terms.retries)
+        self.plain_cost: int = cost if is_plain and isinstance(cost, int) else _NOT_PLAIN
+
+    def bind(self, limiter: RateLimiter) -> RateLimiter:
+        """Use `limiter` for every call."""
+        check_retries(self.terms, core_of(limiter))
+        self.limiter, self.core = limiter, core_of(limiter)
+        return limiter
+
+    def stack_on(self, inner: Decoration) -> None:
+        """Count calls from when `inner` lets the body start, if they may wait at or below it."""
+        if inner.terms.blocks or inner.terms.inner:
+            self.terms.inner, inner.terms.is_inner = inner.terms, True
+            self.plain_cost = inner.plain_cost = _NOT_PLAIN
+
+    def core_for(self, instance: Any, args: Args, kwargs: Kwargs) -> Core:
+        """Find the limiter of a call."""
+        core = core_of(self.find_limiter(instance, args, kwargs))
+        check_retries(self.terms, core)
+        return core
+
+    def new_call(self, instance: Any, args: Args, kwargs: Kwargs) -> Call:
+        """Run the selectors, and check what they give."""
+        core = self.core or self.core_for(instance, args, kwargs)
+        return self.call_at(core, self.key(instance, args, kwargs), None, instance, args, kwargs)
+
+    def call_at(
+        self, core: Core, key: Hashable, verdict: object, instance: Any, args: Args, kwargs: Kwargs
+    ) -> Call:
+        """Do the rest of `new_call`, for a call that the shortcut may have refused."""
+        cost, tier, priority = self._cost, None, self._priority
+        if self._selects:
+            if callable(cost):
+                cost = cost(instance, args, kwargs)
+            if self._tier:
+                tier = self._tier(instance, args, kwargs)
+            if callable(priority):
+                priority = priority_of(priority(instance, args, kwargs))
+        call = Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
+        if type(verdict) is Refusal:
+            call.refusal = verdict
+        return call
+
+
+def check_retries(terms: Terms, core: Core) -> None:
+    """Refuse retries where nothing would recognise a refusal."""
+    if terms.retries and not any(each.policy.reader for each in core.chain()):
+        raise LimiterRuleInvalidError(
+            f"retries={terms.retries} needs a limiter that can tell a refusal: pass learn=True"
+        )

@@ -1,0 +1,253 @@
+"""`rate_limited`: checking its options, and putting the parts together."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from copy import copy
+from typing import Any, TypeVar, cast
+
+from .._engine.policy import RulesOf, TierOf, Tiers
+from .._engine.terms import Mode, Terms
+from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
+from .._model.errors import LimiterRuleInvalidError
+from .._model.feedback import Reader
+from .._model.rule import Algorithm, Period, Rule, Rules
+from .._system.clock import ClockLike
+from ..stores.base import OnStoreError, Store
+from .decoration import Decoration, check_retries
+from .limiter import RateLimiter, Within, core_of, options_of
+from .proxy import Limited, decoration_of
+from .registry import Registry, declare, knows, track
+from .registry import registry as default_registry
+from .selectors import Args, Kwargs, Parameters, Select
+from .targets import Function, function_of, kind_of, label_of, rebound_method
+from .wrappers import Wrapper, wrapper_for
+
+F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+
+
+def rate_limited(
+    max_requests: int | Rules | None = None,
+    window: Duration | Period | None = None,
+    key: str | tuple[str, ...] | Callable[..., Hashable] | None = None,
+    *,
+    cost: Cost | str | Callable[..., Cost] = 1,
+    tier: str | Callable[..., str | None] | None = None,
+    mode: Mode = "raise",
+    max_wait: Duration | None = None,
+    priority: int | str | Callable[..., int] = 0,
+    learn: bool | Reader = False,
+    retries: int = 0,
+    hold: Duration = 0,
+    actual_cost: Callable[[Any], Cost | None] | None = None,
+    pause_on: Callable[[Any], Duration | None] | None = None,
+    name: str | None = None,
+    limiter: RateLimiter | str | Callable[..., RateLimiter] | None = None,
+    within: Within | None = None,
+    registry: Registry | None = None,
+    is_async: bool | None = None,
+    algorithm: Algorithm | None = None,
+    capacity: int | None = None,
+    burst: Rule | str | None = None,
+    rules: Rules | None = None,
+    tiers: Tiers | None = None,
+    tier_of: TierOf | None = None,
+    rules_of: RulesOf | None = None,
+    max_in_flight: int | None = None,
+    store: Store | str | None = None,
+    on_store_error: OnStoreError = "raise",
+    clock: ClockLike | None = None,
+) -> Callable[[F], F]:
+    """Limit a function, method, coroutine, generator or context manager.
+
+    Durations are seconds or timedeltas. A selector is a parameter's name, a dotted path from one,
+    or a function of the parameters.
+
+    What is allowed:
+        max_requests, window: So many calls in so long. Or give text such as "10/minute", a Rule
+            or a list, and no window.
+        algorithm, capacity, burst, rules, tiers, tier_of, rules_of, max_in_flight: As on
+            `RateLimiter`.
+
+    What a call spends:
+        key: Selects whose quota it is. With none, all calls share one.
+        cost: An int (requests), ints by unit, or a selector of either.
+        tier: Selects the name of the call's tier.
+
+    When there is no room:
+        mode: "raise" raises `RateLimitExceeded`; "block" waits in line.
+        max_wait: The longest to wait before raising.
+        priority: An int, or a selector of one. Higher goes first.
+
+    Calling a vendor:
+        learn: True to learn the limit from HTTP replies, or a reader of your own.
+        retries: How many times to repeat a call that the vendor refused.
+        hold: Count the call when it returns, or this long after it starts if that is sooner.
+        actual_cost: Takes the result and returns what the call really cost, or None.
+        pause_on: Takes the result or exception, and returns how long to pause the key, or None.
+
+    Sharing:
+        name: Decorators with one name share a limiter. Alone, it joins one defined elsewhere.
+        limiter: A `RateLimiter` to use, or a selector of one.
+        within, store, on_store_error, clock: As on `RateLimiter`.
+        registry: Where the limiter is kept; by default, `throttle.registry`.
+
+    The target:
+        is_async: Whether its result is awaited, where that cannot be seen.
+    """
+    if callable(max_requests) or isinstance(max_requests, classmethod):
+        raise LimiterRuleInvalidError(
+            f"@rate_limited on {label_of(max_requests)} lacks its parentheses: "
+            "write @rate_limited(10, 60) for 10 calls in 60 seconds"
+        )
+    terms = Terms(mode, max_wait, hold, actual_cost, pause_on, retries)
+    home = default_registry if registry is None else registry
+    if not isinstance(home, Registry):
+        raise LimiterRuleInvalidError(f"registry is {registry!r}: use a throttle.Registry()")
+    if is_async is not None and not isinstance(is_async, bool):
+        raise LimiterRuleInvalidError(f"is_async is {is_async!r}: use True or False")
+    if name is not None:
+        check_text(name, "name")
+
+    given: dict[str, Any] = {
+        "max_requests": max_requests,
+        "window_seconds": window,
+        "algorithm": algorithm,
+        "capacity": capacity,
+        "burst": burst,
+        "rules": rules,
+        "tiers": tiers,
+        "tier_of": tier_of,
+        "rules_of": rules_of,
+        "max_in_flight": max_in_flight,
+        "learn": None if learn is False else learn,
+        "within": within,
+        "store": store,
+        "clock": clock,
+        "on_store_error": None if on_store_error == "raise" else on_store_error,
+    }
+    options = {option: value for option, value in given.items() if value is not None}
+    if limiter is not None and (options or name is not None):
+        raise LimiterRuleInvalidError(
+            f"limiter= was given beside {', '.join(options) or 'name'}: set that on the limiter"
+        )
+    model = limiter if isinstance(limiter, RateLimiter) else None
+    if limiter is None and (options or name is None):
+        model = RateLimiter(name=name, **options)
+    fixed_cost = None if _is_selector(cost) else _checked_cost(cost)
+    fixed_priority = None if _is_selector(priority) else priority_of(priority)
+    if model is not None:
+        _check_fit(model, terms, fixed_cost, has_tier=tier is not None)
+
+    def prepare(function: Function) -> tuple[Wrapper, Decoration]:
+        label = label_of(function)
+        parameters, kind = Parameters(function, label), kind_of(function, is_async)
+        decoration = Decoration(
+            label,
+            copy(terms),
+            (lambda *call: None) if key is None else parameters.compile(key, "key"),
+            parameters.position_of(key),
+            parameters.compile(cost, "cost") if fixed_cost is None else fixed_cost,
+            None if tier is None else parameters.compile(tier, "tier"),
+            parameters.compile(priority, "priority") if fixed_priority is None else fixed_priority,
+        )
+        if name is not None:
+            decoration.find_limiter = _joining(decoration, home, name)
+            if defined := declare(home, name, model, function, keyed=key is not None):
+                decoration.bind(defined)
+        elif model is not None:
+            # A label is no name: functions that share one must not share a store's accounts.
+            own = options_of(model) | {"store": None}
+            track(home, decoration.bind(model if limiter else RateLimiter(name=label, **own)))
+        else:
+            decoration.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)
+        return wrapper_for(function, kind, decoration), decoration
+
+    by_method: dict[object, tuple[Wrapper, Decoration]] = {}
+
+    def decorate(target: F) -> F:
+        function = function_of(target)
+        if method := rebound_method(function):  # Django decorates afresh at each call.
+            unbound, instance = method.__func__, method.__self__
+            known = by_method.get(unbound) or by_method.setdefault(unbound, prepare(unbound))
+            for_method, decoration = known
+
+            def wrapper(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
+                return for_method(wrapped, instance, args, kwargs)
+        else:
+            wrapper, decoration = prepare(function)  # type: ignore[assignment]
+        if inner := decoration_of(function):
+            decoration.stack_on(inner)
+        return cast(F, Limited(target, wrapper, decoration))
+
+    return decorate
+
+
+def limiter_of(function: Callable[..., Any]) -> RateLimiter:
+    """Return the limiter of the outermost `rate_limited` on `function`."""
+    decoration = decoration_of(function)
+    if decoration is None:
+        raise TypeError(f"{label_of(function)} has no limiter: decorate it with @rate_limited(...)")
+    instance = getattr(function, "__self__", None)
+    try:
+        return decoration.limiter or decoration.find_limiter(instance, (), {})
+    except TypeError as error:
+        raise TypeError(
+            f"the limiter of {label_of(function)} depends on the call: "
+            "pass the method of an instance, or use the limiter that you gave it"
+        ) from error
+
+
+def _joining(decoration: Decoration, registry: Registry, name: str) -> Select:
+    def find(instance: Any, args: Args, kwargs: Kwargs) -> RateLimiter:
+        try:
+            return decoration.bind(registry.get(name))
+        except KeyError as error:
+            raise LimiterRuleInvalidError(*error.args) from None
+
+    return find
+
+
+def _selecting(select: Select, registry: Registry) -> Select:
+    def find(instance: Any, args: Args, kwargs: Kwargs) -> RateLimiter:
+        limiter = select(instance, args, kwargs)
+        if not isinstance(limiter, RateLimiter):
+            raise TypeError(f"limiter= selected a {type(limiter).__name__}: select a RateLimiter")
+        if knows(registry, limiter):
+            return limiter
+        if limiter.name is None or core_of(limiter).storage.store is None:
+            # If nobody else keeps it, its usage would go with it after this one call.
+            kept = weakref.ref(limiter)
+            del limiter
+            if (limiter := kept()) is None:
+                raise LimiterRuleInvalidError(
+                    "limiter= made a new RateLimiter for one call, which would limit nothing: "
+                    "select one that you keep, or use key= with rules_of="
+                )
+        track(registry, limiter)
+        return limiter
+
+    return find
+
+
+def _is_selector(value: object) -> bool:
+    return isinstance(value, str) or callable(value)
+
+
+def _checked_cost(cost: object) -> Cost:
+    costs = costs_of(cost, "cost")
+    return costs if isinstance(cost, Mapping) else costs[REQUESTS]
+
+
+def _check_fit(limiter: RateLimiter, terms: Terms, cost: Cost | None, has_tier: bool) -> None:
+    """Refuse now what would fail at every call."""
+    core = core_of(limiter)
+    policy = core.policy
+    if has_tier and not policy.tiers:
+        raise LimiterRuleInvalidError("tier= was given without tiers: drop it, or pass tiers=")
+    if policy.tiers and not has_tier and policy.tier_of is None:
+        raise LimiterRuleInvalidError("nothing chooses among the tiers: pass tier= or tier_of=")
+    check_retries(terms, core)
+    if cost is not None:
+        core.check_cost(cost)

@@ -1,0 +1,361 @@
+"""The limiter's public face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from reprlib import repr as brief
+from typing import Any, Self
+
+from .._engine.admission import Admission
+from .._engine.call import Call
+from .._engine.core import Core
+from .._engine.level import Level, levels_of
+from .._engine.line import lines
+from .._engine.policy import Policy, RulesOf, TierOf, Tiers
+from .._engine.terms import AT_ONCE, Mode, Terms
+from .._model.checks import (
+    MAX_COUNT,
+    REQUESTS,
+    SECOND,
+    Cost,
+    Duration,
+    check_callback,
+    duration,
+    instant,
+    priority_of,
+)
+from .._model.errors import LimiterRuleInvalidError
+from .._model.events import Event
+from .._model.feedback import Reader
+from .._model.operations import PAID, Operation, Pause, Peek, Refusal, Reset, Take
+from .._model.results import Allowed, Decision, Rejected, RuleStatus, Status
+from .._model.rule import Algorithm, Period, Rule, Rules
+from .._system.clock import ClockLike
+from .._system.sleepers import run_to_end
+from ..stores.base import OnStoreError, Store, is_shared
+from ..stores.memory.accounts import MemoryAccounts
+from .options import check_parent, reader_from, rules_from, spelt_out, storage_from
+from .permit import Permit
+
+_ALLOWED = Allowed()
+
+
+class RateLimiter:
+    """Decides, for each key, whether a call may go ahead. Safe to share between threads and tasks.
+
+    Give a count and a window, or rules, or have it learn. `max_in_flight` and `within` also work
+    alone.
+
+    What is allowed:
+        max_requests: The count of a single rule; or text such as "10/minute", a Rule or a list.
+        window_seconds: That rule's window, in seconds or as a timedelta.
+        algorithm, capacity, burst: As on `Rule`, with a count and a window.
+        rules: Rules that must all allow a call.
+        tiers: Rules by tier name.
+        tier_of: Returns a key's tier, for calls that name none.
+        rules_of: Returns a key's rules. It is called once for each call.
+        max_in_flight: How many of a key's decorated calls or permits may run at once.
+        learn: True to learn the vendor's limits from HTTP replies, or a function that turns a
+            call's result or exception into a `Feedback` or None.
+        within: A parent limiter that every call pays too, or (parent, a function from this
+            limiter's key to the parent's).
+
+    Where it is counted:
+        name: Shown in errors and events. On a shared store, limiters of one name share a quota.
+        store: A store or its URL. By default, this limiter's own memory.
+        on_store_error: "raise", "allow" (let calls through) or "local" (limit in memory).
+        clock: Replaces the store's clock.
+    """
+
+    def __init__(
+        self,
+        max_requests: int | Rules | None = None,
+        window_seconds: Duration | Period | None = None,
+        *,
+        algorithm: Algorithm | None = None,
+        capacity: int | None = None,
+        burst: Rule | str | None = None,
+        rules: Rules | None = None,
+        tiers: Tiers | None = None,
+        tier_of: TierOf | None = None,
+        rules_of: RulesOf | None = None,
+        max_in_flight: int | None = None,
+        learn: bool | Reader = False,
+        within: Within | None = None,
+        name: str | None = None,
+        store: Store | str | None = None,
+        on_store_error: OnStoreError = "raise",
+        clock: ClockLike | None = None,
+    ) -> None:
+        one_rule = {"algorithm": algorithm, "capacity": capacity, "burst": burst}
+        has_other_rules = tiers is not None or rules_of is not None
+        rules = rules_from(max_requests, window_seconds, one_rule, rules, has_other_rules)
+        if tier_of is not None and tiers is None:
+            raise LimiterRuleInvalidError(
+                "tier_of was given without tiers: drop it, or pass tiers="
+            )
+        policy = Policy(rules, tiers, tier_of, rules_of, max_in_flight, reader_from(learn))
+        if policy.is_empty and within is None:
+            raise LimiterRuleInvalidError(
+                "there is no limit: pass a count and a window, text such as '10/minute', rules=, "
+                "tiers=, rules_of=, max_in_flight=, within= or learn=True"
+            )
+        storage = storage_from(name, store, on_store_error, clock)
+        self._parent, parent_key = _parent_from(within)
+        parent = core_of(self._parent) if self._parent else None
+        if parent:
+            check_parent(parent, name, storage)
+        self._core: Core = Core(name, policy, storage, parent, parent_key)
+
+    @property
+    def name(self) -> str | None:
+        """The name given. A decorator with none uses its function's."""
+        return self._core.name
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """The rules in force, of all tiers. Those of a parent or from `rules_of` are left out."""
+        return self._core.policy.rules
+
+    @property
+    def max_requests(self) -> int:
+        """The count of the limiter's only rule."""
+        return self._only_rule().max_requests
+
+    @property
+    def window_seconds(self) -> float:
+        """The window of the limiter's only rule, in seconds."""
+        return self._only_rule().window
+
+    def allow(self, key: Hashable, timestamp: float | None = None) -> bool:
+        """Spend one request if it fits: now, or at `timestamp` seconds (in memory only)."""
+        core = self._core
+        if timestamp is not None:
+            return self._allow_at(key, instant(timestamp, "timestamp"))
+        charges = core.shortcut.get(1)
+        if charges is None or core.waiting:
+            return bool(self.request(key))
+        return core.accounts.take(key, charges, False) is PAID
+
+    def allow_request(self, client_id: Hashable) -> bool:
+        """Spend one request if it fits now."""
+        return self.allow(client_id)
+
+    def request(
+        self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None, priority: int = 0
+    ) -> Decision:
+        """Spend `cost` if it fits now, and otherwise say how long to wait."""
+        core = self._core
+        is_plain = type(cost) is int and tier is None and type(priority) is int and not priority
+        charges = core.shortcut.get(cost) if is_plain else None  # type: ignore[arg-type]
+        if charges is None or core.waiting:
+            return run_to_end(self._request(key, cost, tier, priority, is_async=False))
+        verdict = core.accounts.take(key, charges)
+        if type(verdict) is Refusal:
+            return Rejected(verdict.retry_after, verdict.rule, core.name)
+        return _ALLOWED
+
+    async def request_async(
+        self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None, priority: int = 0
+    ) -> Decision:
+        """Do as `request`, without blocking the event loop."""
+        return await self._request(key, cost, tier, priority, is_async=True)
+
+    def permit(
+        self,
+        key: Hashable = None,
+        *,
+        cost: Cost = 1,
+        tier: str | None = None,
+        mode: Mode = "block",
+        max_wait: Duration | None = None,
+        hold: Duration = 0,
+        priority: int = 0,
+    ) -> Permit:
+        """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
+        terms = Terms(mode, max_wait, hold)
+        terms.refundable, terms.is_estimate = True, cost != 1
+        return Permit(levels_of(self._core, key, cost, tier), cost, priority_of(priority), terms)
+
+    def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
+        """Return how many requests the key has left now, under the tightest rule of any level."""
+        left: list[tuple[str, float]] = []
+        for level in levels_of(self._core, key, 0, tier, query=True):
+            status = run_to_end(_status(level, is_async=False))
+            left += [(each.rule.unit, each.remaining) for each in status.rules]
+            left += [
+                (q.unit, q.remaining) for q in (status.learned.quotas if status.learned else ())
+            ]
+        of_requests = [each for each in left if each[0] == REQUESTS]
+        return int(min((amount for _, amount in of_requests or left), default=MAX_COUNT))
+
+    def retry_after(
+        self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
+    ) -> float:
+        """Return the seconds until `request` would pass, or 0.0. Spends nothing."""
+        query = Admission(levels_of(self._core, key, cost, tier, query=True), cost, 0, AT_ONCE)
+        refusal = run_to_end(query.preview())
+        return refusal.retry_after if refusal else 0.0
+
+    def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
+        """Return the key's standing at this level. Spends nothing."""
+        return run_to_end(_status(Level(self._core, key, 0, tier, query=True), is_async=False))
+
+    async def status_async(self, key: Hashable = None, *, tier: str | None = None) -> Status:
+        """Do as `status`, without blocking the event loop."""
+        return await _status(Level(self._core, key, 0, tier, query=True), is_async=True)
+
+    def pause(self, key: Hashable, seconds: Duration) -> None:
+        """Stop every caller of the key for `seconds`. Never shortens an earlier pause."""
+        run_to_end(self._pause(key, duration(seconds, "the pause"), is_async=False))
+
+    async def pause_async(self, key: Hashable, seconds: Duration) -> None:
+        """Do as `pause`, without blocking the event loop."""
+        await self._pause(key, duration(seconds, "the pause"), is_async=True)
+
+    def resume(self, key: Hashable = None) -> None:
+        """End the key's pause, and any wait that the vendor's refusal asked for."""
+        run_to_end(self._change(key, Pause(None), is_async=False))
+
+    def cancel_waiting(self) -> None:
+        """Make this process's callers who wait here, or in a limiter within this one, raise."""
+        self._core.cancel_waiting()
+
+    def reset(self, key: Hashable) -> None:
+        """Forget the key's usage, pause and what was learned. Running calls keep their slots."""
+        run_to_end(self._change(key, Reset(), is_async=False))
+
+    def reset_all(self) -> None:
+        """Reset every key, for every process on the store."""
+        home = self._core.home
+        home.accounts.reset_all()
+        lines.wake_all(home.lines)
+
+    def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
+        """Replace the rules or tiers, for waiting calls too. Usage in the same window stays."""
+        if rules is None and tiers is None:
+            raise LimiterRuleInvalidError("set_rules was given nothing: pass rules or tiers=")
+        self._core.replace_rules(self._core.policy, rules, tiers)
+
+    def __repr__(self) -> str:
+        options = {"name": self.name, **options_of(self)} if self.name else options_of(self)
+        return f"RateLimiter({', '.join(f'{name}={value!r}' for name, value in options.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not is_shared(self._core.storage.store):
+            raise TypeError(
+                f"{self!r} counts in this process's memory, so a copy would not share its quota: "
+                "give it name= and a PostgreSQL, SQLite or Redis store="
+            )
+        return partial(type(self), name=self.name, **options_of(self)), ()
+
+    def __copy__(self) -> Self:
+        return self  # A true copy would double the quota.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _only_rule(self) -> Rule:
+        if len(self.rules) != 1:
+            raise AttributeError(f"this limiter has {len(self.rules)} rules: read .rules")
+        return self.rules[0]
+
+    async def _request(
+        self, key: Hashable, cost: Cost, tier: str | None, priority: int, is_async: bool
+    ) -> Decision:
+        call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), AT_ONCE)
+        call.is_async = is_async
+        try:
+            refusal = None if call.starts_at_once() else await call.admit()
+        except BaseException:
+            call.abandon()
+            raise
+        if refusal:
+            return Rejected(refusal.retry_after, refusal.rule, call.levels[call.blamed].core.name)
+        return _ALLOWED
+
+    async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
+        self._core.home.check_key(key)
+        if length:
+            await self._change(key, Pause(length), is_async)
+            self._core.listeners.tell(Event("paused", self.name, key, retry_after=length / SECOND))
+
+    async def _change(self, key: Hashable, operation: Operation, is_async: bool) -> None:
+        home = self._core.home
+        home.check_key(key)
+        wake = partial(lines.wake, home.lines, key)
+        await home.accounts.run([(home.accounts, key, operation)], is_async, wake)
+
+    def _allow_at(self, key: Hashable, timestamp: int) -> bool:
+        core, accounts = self._core, self._core.accounts
+        if is_shared(core.storage.store) or core.parent or not isinstance(accounts, MemoryAccounts):
+            raise LimiterRuleInvalidError(
+                "a timestamp works only in memory, and with no parent: drop it, or give the "
+                "limiter a clock="
+            )
+        verdict = accounts.take_at(key, Level(core, key, 1, None).charges, timestamp)
+        refusal = verdict if isinstance(verdict, Refusal) else None
+        if core.listeners.all and refusal:
+            event = Event("rejected", core.name, key, 1, 0.0, refusal.retry_after, refusal.rule)
+            core.listeners.tell(event)
+        elif core.listeners.all:
+            core.listeners.tell(Event("allowed", core.name, key, 1))
+        return refusal is None
+
+
+Within = RateLimiter | tuple[RateLimiter, Callable[[Any], Hashable]]
+
+
+def core_of(limiter: RateLimiter) -> Core:
+    """Return a limiter's live parts."""
+    return limiter._core
+
+
+def parent_of(limiter: RateLimiter) -> RateLimiter | None:
+    """Return the limiter that this one is within."""
+    return limiter._parent
+
+
+def options_of(limiter: RateLimiter) -> dict[str, Any]:
+    """Return the keywords, other than the name, that would make such a limiter."""
+    core, parent = limiter._core, limiter._parent
+    within = {"within": (parent, core.parent_key) if core.parent_key else parent} if parent else {}
+    return spelt_out(core.policy, core.storage) | within
+
+
+def redefine(limiter: RateLimiter, model: RateLimiter) -> None:
+    """Give `limiter` the options of `model`, keeping its usage if that stays where it is."""
+    core, new = limiter._core, model._core
+    if new.parent:
+        check_parent(new.parent, core.name, new.storage, core)
+    tiers = {name: tier.rules for name, tier in new.policy.tiers.items()}
+    core.replace_rules(new.policy, new.policy.untiered.rules or None, tiers or None)
+    limiter._parent = model._parent
+    core.nest(new.parent, new.parent_key)
+    if new.storage != core.storage:
+        core.open(new.storage)
+
+
+def _parent_from(within: object) -> tuple[RateLimiter | None, Callable[[Any], Hashable] | None]:
+    parent, key = within if isinstance(within, tuple) and len(within) == 2 else (within, None)
+    if within is not None and not isinstance(parent, RateLimiter):
+        raise LimiterRuleInvalidError(
+            f"within is {brief(within)}: use a RateLimiter, or (limiter, function from key to key)"
+        )
+    if isinstance(within, tuple):
+        check_callback(key, "the function of within")
+    return parent, key  # type: ignore[return-value]
+
+
+async def _status(level: Level, is_async: bool) -> Status:
+    accounts, key = level.home.accounts, level.key
+    (snapshot,) = await accounts.run([(accounts, key, Peek(Take(level.charges)))], is_async)
+    usage = zip(level.tier.rules, snapshot.usage, strict=True)
+    return Status(
+        tuple(RuleStatus(rule, remaining, reset / SECOND) for rule, (remaining, reset) in usage),
+        snapshot.in_flight,
+        lines.count(level.home.lines, key),
+        snapshot.paused_for / SECOND,
+        snapshot.learned,
+    )

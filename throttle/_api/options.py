@@ -1,0 +1,112 @@
+"""A limiter's options: checking them, and spelling them out again to compare, show and pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any, get_args
+
+from .._engine.core import Core
+from .._engine.home import Storage
+from .._engine.policy import Policy
+from .._model.checks import Duration, check_callback, check_choice, check_text
+from .._model.errors import LimiterRuleInvalidError
+from .._model.feedback import Reader
+from .._model.rule import Period, Rule, Rules
+from .._system.clock import ClockLike, reader_of
+from ..stores.base import OnStoreError, Store, is_shared
+from ..stores.urls import store_from
+
+
+def rules_from(
+    first: int | Rules | None,
+    window: Duration | Period | None,
+    one_rule: dict[str, Any],
+    rules: Rules | None,
+    has_other_rules: bool,
+) -> Rules | None:
+    """Return the rules that the leading arguments, or `rules=`, give."""
+    one_rule = {name: value for name, value in one_rule.items() if value is not None}
+    is_rules = window is None and isinstance(first, (Rule, Iterable))
+    if (first is not None or window is not None) and (rules is not None or has_other_rules):
+        given = repr(first) if is_rules else f"a count and window ({first!r}, {window!r})"
+        raise LimiterRuleInvalidError(
+            f"{given} was given beside rules= or tiers= or rules_of=: move it into one of those"
+        )
+    if not is_rules and (first is not None or window is not None):
+        return Rule(first, window, **one_rule)  # type: ignore[arg-type]
+    if one_rule:
+        given = ", ".join(f"{name}={value!r}" for name, value in one_rule.items())
+        raise LimiterRuleInvalidError(
+            f"{given} goes with a count and a window: give those, or put it in each Rule"
+        )
+    return first if is_rules else rules  # type: ignore[return-value]
+
+
+def reader_from(learn: bool | Reader | None) -> Reader | None:
+    """Return the function that reads replies, if the limiter learns."""
+    if learn is True:
+        return _http_reader()
+    if learn is False or learn is None:
+        return None
+    check_callback(learn, "learn")
+    return learn
+
+
+def _http_reader() -> Reader:
+    # The one way from the core to an edge, and taken only by those who ask for it.
+    reader: Reader = import_module("throttle.http").feedback
+    return reader
+
+
+def storage_from(
+    name: str | None,
+    store: Store | str | None,
+    on_store_error: OnStoreError,
+    clock: ClockLike | None,
+) -> Storage:
+    """Check the options that say where usage is kept."""
+    if name is not None:
+        check_text(name, "name")
+    check_choice(on_store_error, "on_store_error", get_args(OnStoreError))
+    if clock is not None:
+        reader_of(clock)
+    storage = Storage(store_from(store), on_store_error, clock)
+    if is_shared(storage.store) and name is None:
+        raise LimiterRuleInvalidError(
+            f"store is {storage.store!r}, where limiters find each other by name: pass name='...'"
+        )
+    return storage
+
+
+def check_parent(parent: Core, name: str | None, storage: Storage, own: Core | None = None) -> None:
+    """Refuse a parent that the limiter `name` could never pay."""
+    if parent.policy.tiers and parent.policy.tier_of is None:
+        raise LimiterRuleInvalidError("nothing chooses among the parent's tiers: give it tier_of=")
+    for above in parent.chain():
+        shares_accounts = storage.store and (above.storage.store, above.name) == (
+            storage.store,
+            name,
+        )
+        if above is own or (name is not None and shares_accounts):
+            raise LimiterRuleInvalidError(
+                f"limiter {name!r} would be within itself, in a circle of parents: "
+                "give each level its own name, and have the top one be within nothing"
+            )
+
+
+def spelt_out(policy: Policy, storage: Storage) -> dict[str, Any]:
+    """Return the keywords that would make such a limiter, without those at their defaults."""
+    reader = policy.reader
+    options = {
+        "rules": list(policy.untiered.rules),
+        "tiers": {name: list(tier.rules) for name, tier in policy.tiers.items()},
+        "tier_of": policy.tier_of if policy.tiers else None,
+        "rules_of": policy.rules_of,
+        "max_in_flight": policy.max_in_flight,
+        "learn": reader and (reader is _http_reader() or reader),
+    }
+    where = {
+        name: value for name, value in storage._asdict().items() if value not in (None, "raise")
+    }
+    return {name: value for name, value in options.items() if value} | where

@@ -1,0 +1,174 @@
+"""Finding limiters by name, and listening to them."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import count
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from .._model.checks import check_callback
+from .._model.errors import LimiterRuleInvalidError
+from .._model.events import Listener
+from .._system.locks import Guarded
+from .limiter import RateLimiter, core_of, options_of, parent_of, redefine
+
+_serials = count()
+
+
+class _Uses:
+    """What the decorators of one name have said. An origin is a function's qualified name."""
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}  # as defined, whatever `set_rules` has done since
+        self.definers: set[str | None] = set()
+        self.keyed: dict[str | None, bool] = {}
+        self.functions: WeakSet[FunctionType] = WeakSet()
+
+    def origin_of(self, function: Callable[..., Any]) -> str | None:
+        """Return the name by which `function` would be known if defined again, if it has one."""
+        function = inspect.unwrap(function)
+        if not isinstance(function, FunctionType) or function in self.functions:
+            return None
+        self.functions.add(function)
+        origin = f"{function.__module__}.{function.__qualname__}"
+        return None if "<" in origin else origin  # Locals and lambdas share their names.
+
+
+class Registry:
+    """The limiters that decorators use. Iterating gives each one, named or not."""
+
+    def __init__(self) -> None:
+        self._guard = Guarded()
+        self._serial = next(_serials)
+        self._named: dict[str, RateLimiter] = {}
+        self._known: WeakKeyDictionary[RateLimiter, None] = WeakKeyDictionary()
+        self._listeners: dict[int, Listener] = {}
+        self._uses: defaultdict[str, _Uses] = defaultdict(_Uses)
+
+    def get(self, name: str) -> RateLimiter:
+        """Return the limiter called `name`, or raise KeyError."""
+        try:
+            return self._named[name]
+        except KeyError:
+            raise KeyError(
+                f"no limiter is called {name!r} (there are {sorted(self._named)}): "
+                "import the module that defines it, or add it to the registry"
+            ) from None
+
+    def add(self, limiter: RateLimiter) -> RateLimiter:
+        """Let decorators join `limiter` by its name, and return it. Unnamed, it is held weakly."""
+        if not isinstance(limiter, RateLimiter):
+            raise TypeError(f"limiter is {limiter!r}: use a RateLimiter")
+        with self._guard.lock:
+            if limiter.name is not None:
+                existing = self._named.setdefault(limiter.name, limiter)
+                if existing is not limiter:
+                    raise _conflict(existing, limiter, "remove the first, or use another name")
+                self._uses[limiter.name].options = options_of(limiter)
+            self._track(limiter)
+        return limiter
+
+    def remove(self, name: str) -> None:
+        """Free `name`, or raise KeyError. Functions that have the limiter go on using it."""
+        with self._guard.lock:
+            limiter = self.get(name)
+            del self._named[name], self._uses[name], self._known[limiter]
+            core_of(limiter).set_listeners(self._serial, ())
+
+    def reset(self) -> None:
+        """Call `reset_all` on every limiter, those on shared stores too."""
+        for limiter in self:
+            limiter.reset_all()
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        """Send `listener` an `Event` for all that the limiters do. Return a function to stop."""
+        check_callback(listener, "listener")
+        serial = next(_serials)
+
+        def unsubscribe() -> None:
+            with self._guard.lock:
+                self._listeners.pop(serial, None)
+                self._publish()
+
+        with self._guard.lock:
+            self._listeners[serial] = listener
+            self._publish()
+        return unsubscribe
+
+    def __iter__(self) -> Iterator[RateLimiter]:
+        with self._guard.lock:
+            return iter(list(self._known))
+
+    def __repr__(self) -> str:
+        unnamed = len(self._known) - len(self._named)
+        return f"<Registry of {sorted(self._named)} and {unnamed} more>"
+
+    def _publish(self) -> None:
+        for limiter in self:
+            core_of(limiter).set_listeners(self._serial, tuple(self._listeners.values()))
+
+    def _track(self, limiter: RateLimiter) -> None:
+        if limiter not in self._known:
+            with self._guard.lock:
+                self._known[limiter] = None
+                core_of(limiter).set_listeners(self._serial, tuple(self._listeners.values()))
+            if parent := parent_of(limiter):
+                self._track(parent)
+
+    def _declare(
+        self, name: str, new: RateLimiter | None, function: Callable[..., Any], keyed: bool
+    ) -> RateLimiter | None:
+        with self._guard.lock:
+            uses = self._uses[name]
+            origin = uses.origin_of(function)
+            if any(was != keyed for by, was in uses.keyed.items() if by is None or by != origin):
+                raise LimiterRuleInvalidError(
+                    f"one decorator with name={name!r} has a key and another has none, so they "
+                    "would not share a quota: give each a key, or none"
+                )
+            if new is None:
+                uses.keyed[origin] = keyed
+                return None
+            limiter = self._named.get(name) or self.add(new)
+            differs = options_of(new) not in (uses.options, options_of(limiter))
+            if differs and (origin is None or origin not in uses.definers):
+                raise _conflict(limiter, new, f"define it once, and join with name={name!r} alone")
+            uses.keyed[origin] = keyed
+            uses.definers.add(origin)
+            if differs:
+                uses.options = options_of(new)
+        if differs:
+            redefine(limiter, new)
+        return limiter
+
+
+def knows(registry: Registry, limiter: RateLimiter) -> bool:
+    """Say whether `registry` has `limiter`."""
+    return limiter in registry._known
+
+
+def track(registry: Registry, limiter: RateLimiter) -> None:
+    """Have `registry` hold `limiter` and its parents weakly, for events and `reset`."""
+    registry._track(limiter)
+
+
+def declare(
+    registry: Registry,
+    name: str,
+    new: RateLimiter | None,
+    function: Callable[..., Any],
+    keyed: bool,
+) -> RateLimiter | None:
+    """Record a decorator that defines `name` as `new`, or joins it. Return its limiter."""
+    return registry._declare(name, new, function, keyed)
+
+
+def _conflict(old: RateLimiter, new: RateLimiter, mend: str) -> LimiterRuleInvalidError:
+    return LimiterRuleInvalidError(f"one name is defined as both {old!r} and {new!r}: {mend}")
+
+
+registry = Registry()

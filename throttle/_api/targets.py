@@ -1,0 +1,113 @@
+"""What kind of thing is being decorated."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, Literal
+
+from .._model.errors import LimiterRuleInvalidError
+
+Function = Callable[..., Any]
+Kind = Literal[
+    "function",
+    "unsure function",
+    "coroutine",
+    "awaitable",
+    "hidden coroutine",
+    "generator",
+    "async generator",
+    "context manager",
+    "async context manager",
+]
+
+# All functions that one of these decorators makes share their code.
+_CONTEXT_MANAGERS: dict[object, Kind] = {
+    contextlib.contextmanager(iter).__code__: "context manager",
+    contextlib.asynccontextmanager(aiter).__code__: "async context manager",
+}
+
+
+def function_of(target: object) -> Function:
+    """Return the function in `target`, or refuse what cannot be limited."""
+    if type(target).__module__.startswith("celery.") or any(
+        base.__module__ == "celery.app.task" for base in type(target).__mro__
+    ):
+        warnings.warn(
+            "@rate_limited is above Celery's @app.task, so .delay() and the workers are not "
+            "limited: put it below",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if isinstance(target, (property, cached_property)):
+        raise TypeError("@rate_limited cannot wrap a property: put it below @property")
+    if isinstance(target, type):
+        raise TypeError(
+            f"@rate_limited cannot wrap the class {label_of(target)}: put it on a method"
+        )
+    function = target.__func__ if isinstance(target, (classmethod, staticmethod)) else target
+    if not callable(function):
+        raise TypeError(f"@rate_limited cannot wrap a {type(target).__name__}: use a function")
+    return function
+
+
+def label_of(function: object) -> str:
+    """Return a function's module and qualified name."""
+    function = getattr(function, "func", function)  # A partial's arguments may be secrets.
+    named = function if hasattr(function, "__qualname__") else type(function)
+    module = getattr(named, "__module__", None) or "builtins"
+    return f"{module}.{getattr(named, '__qualname__', '')}"
+
+
+def kind_of(function: Function, is_async: bool | None) -> Kind:
+    """Say when a function's work is done. `is_async` settles that where it cannot be seen."""
+    while isinstance(function, partial):
+        function = function.func
+    kind = _visible_kind(function)
+    if kind is None and is_async is not None:
+        return "awaitable" if is_async else "function"
+    if kind is None:
+        hidden = [_visible_kind(layer) for layer in _layers(function)]
+        found = next((each for each in hidden if each), None)
+        if found and found in _CONTEXT_MANAGERS.values():
+            return found
+        return "hidden coroutine" if found == "coroutine" else "unsure function"
+    if is_async is not None and is_async != (kind == "coroutine" or kind.startswith("async")):
+        raise LimiterRuleInvalidError(
+            f"is_async={is_async}, but {label_of(function)} is of the kind {kind!r}: drop it"
+        )
+    return kind
+
+
+def rebound_method(function: Function) -> MethodType | None:
+    """Return the bound method inside what Django's `method_decorator` makes at each call."""
+    for layer in _layers(function):
+        is_bare_partial = type(layer) is partial and not (layer.args or layer.keywords)
+        if is_bare_partial and inspect.ismethod(layer.func) and hasattr(layer, "__wrapped__"):
+            return layer.func
+    return None
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    seen: set[int] = set()
+    while function is not None and id(function) not in seen and len(seen) < 100:
+        seen.add(id(function))
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def _visible_kind(function: Any) -> Kind | None:
+    for each in (function, getattr(function.__class__, "__call__", None)):  # noqa: B004
+        if inspect.iscoroutinefunction(each):
+            return "coroutine"
+        if inspect.isasyncgenfunction(each):
+            return "async generator"
+        if inspect.isgeneratorfunction(each):
+            return "generator"
+        if kind := _CONTEXT_MANAGERS.get(getattr(each, "__code__", None)):
+            return kind
+    return None

@@ -1,0 +1,286 @@
+"""A wrapt wrapper for each kind of function. Quota is taken when the body is about to run."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+from .._engine.call import Call
+from .._model.operations import PAID, Ending
+from .._system.sleepers import run_to_end, running_loop
+from .decoration import Decoration
+from .selectors import Args, Kwargs
+from .targets import Function, Kind
+
+Wrapper = Callable[[Function, Any, Args, Kwargs], Any]
+
+
+def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapper:
+    """Return the wrapper for `function`."""
+    wrapper = _BUILDERS[kind](decoration)
+    # A coroutine or generator is named after the function that made it.
+    wrapper.__name__ = getattr(function, "__name__", wrapper.__name__)
+    wrapper.__qualname__ = getattr(function, "__qualname__", wrapper.__qualname__)
+    return wrapper
+
+
+def run_call(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Run `body` as a sync call, again for as long as it is refused and may be retried."""
+    try:
+        call.start()
+        while True:
+            try:
+                result = body(*args, **kwargs)
+            except Exception as error:
+                call.end(Ending.FAILED, error)
+                if not (call.was_refused and run_to_end(call.goes_again())):
+                    raise
+            else:
+                call.end(Ending.RETURNED, result)
+                if not (call.was_refused and run_to_end(call.goes_again())):
+                    return result
+    except BaseException:
+        call.abandon(may_wait=True)
+        raise
+
+
+async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
+    call.is_async = True
+    try:
+        if not call.starts_at_once():
+            await call.wait_to_start()
+        while True:
+            try:
+                result = await body(*args, **kwargs)
+            except Exception as error:
+                if work := call.end(Ending.FAILED, error):
+                    await work
+                if not (call.was_refused and await call.goes_again()):
+                    raise
+            else:
+                if work := call.end(Ending.RETURNED, result):
+                    await work
+                if not (call.was_refused and await call.goes_again()):
+                    return result
+    except BaseException:
+        call.abandon()
+        raise
+
+
+def _for_function(use: Decoration, is_sure: bool = True) -> Wrapper:
+    at = use.key_position
+    suspect: type | None = None if is_sure else CoroutineType
+
+    def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        nonlocal suspect
+        # These four lines are in the coroutine's wrapper too: a shared function would slow both.
+        core = use.core or use.core_for(instance, args, kwargs)
+        key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
+        charges = None if core.waiting else core.shortcut.get(use.plain_cost)
+        verdict = None if charges is None else core.accounts.take(key, charges)
+        if verdict is PAID:
+            result = wrapped(*args, **kwargs)
+        else:
+            call = use.call_at(core, key, verdict, instance, args, kwargs)
+            result = run_call(call, wrapped, args, kwargs)
+        if type(result) is suspect:
+            suspect = None
+            warnings.warn(
+                f"{use.label} returned a coroutine, whose work is not limited when it runs: "
+                "pass is_async=True to @rate_limited, or is_async=False if this is meant",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return result
+
+    return wrapper
+
+
+def _for_coroutine(use: Decoration) -> Wrapper:
+    at = use.key_position
+
+    async def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        core = use.core or use.core_for(instance, args, kwargs)
+        key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
+        is_closed = core.waiting or core.accounts.is_shared  # whose I/O would block the loop
+        charges = None if is_closed else core.shortcut.get(use.plain_cost)
+        verdict = None if charges is None else core.accounts.take(key, charges)
+        if verdict is PAID:
+            return await wrapped(*args, **kwargs)
+        call = use.call_at(core, key, verdict, instance, args, kwargs)
+        return await run_call_async(call, wrapped, args, kwargs)
+
+    return wrapper
+
+
+def _for_awaitable(use: Decoration) -> Wrapper:
+    """Wrap a sync function whose result is awaited."""
+    in_loop = _for_coroutine(use)
+
+    async def call_and_await(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+    return lambda wrapped, *call: in_loop(partial(call_and_await, wrapped), *call)
+
+
+def _for_hidden_coroutine(use: Decoration) -> Wrapper:
+    """Wrap a sync function that wraps an async one, and so probably returns a coroutine."""
+    in_loop = _for_awaitable(use)
+
+    async def end_after(call: Call, coroutine: Any, again: Function) -> Any:
+        coroutines = [coroutine]
+        return await run_call_async(
+            call, lambda: coroutines.pop() if coroutines else again(), (), {}
+        )
+
+    def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        if running_loop():
+            return in_loop(wrapped, instance, args, kwargs)
+        call = use.new_call(instance, args, kwargs)
+        call.outlived_by = inspect.iscoroutine
+        result = run_call(call, wrapped, args, kwargs)
+        if call.is_over:
+            return result
+        call.outlived_by = None
+        rest = end_after(call, result, partial(wrapped, *args, **kwargs))
+        weakref.finalize(rest, call.abandon)  # in case it is never awaited
+        return rest
+
+    return wrapper
+
+
+def _for_generator(use: Decoration) -> Wrapper:
+    def wrapper(
+        wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
+    ) -> Generator[Any, Any, Any]:
+        inner = wrapped(*args, **kwargs)
+        call = use.new_call(instance, args, kwargs)
+        step, item, sent, has_yielded = inner.send, None, None, False
+        try:
+            call.start()
+            while True:
+                try:
+                    item = step(sent)
+                except Exception as error:
+                    is_done = isinstance(error, StopIteration)
+                    value = error.value if isinstance(error, StopIteration) else None
+                    result = item if value is None else value
+                    call.end(*((Ending.RETURNED, result) if is_done else (Ending.FAILED, error)))
+                    if call.was_refused and not has_yielded and run_to_end(call.goes_again()):
+                        inner = wrapped(*args, **kwargs)
+                        step = inner.send
+                        continue
+                    if is_done:
+                        return value
+                    raise
+                has_yielded = True
+                call.set_active(False)
+                try:
+                    step, sent = inner.send, (yield item)
+                except GeneratorExit:
+                    call.set_active(True)
+                    inner.close()
+                    raise
+                except BaseException as error:
+                    step, sent = inner.throw, error
+                call.set_active(True)
+        except BaseException as error:
+            call.leave(type(error), error)
+            raise
+
+    return wrapper
+
+
+def _for_async_generator(use: Decoration) -> Wrapper:
+    async def wrapper(
+        wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
+    ) -> AsyncGenerator[Any, Any]:
+        inner = wrapped(*args, **kwargs)
+        call = use.new_call(instance, args, kwargs)
+        call.is_async, item, has_yielded = True, None, False
+        try:
+            await call.wait_to_start()
+            step = _first_step(inner)
+            while True:
+                try:
+                    item = await step
+                except Exception as error:
+                    is_done = isinstance(error, StopAsyncIteration)
+                    ending = (Ending.RETURNED, item) if is_done else (Ending.FAILED, error)
+                    if work := call.end(*ending):
+                        await work
+                    if call.was_refused and not has_yielded and await call.goes_again():
+                        step = _first_step(inner := wrapped(*args, **kwargs))
+                        continue
+                    if is_done:
+                        return
+                    raise
+                has_yielded = True
+                call.set_active(False)
+                try:
+                    step = inner.asend((yield item))
+                except GeneratorExit:
+                    call.set_active(True)
+                    await inner.aclose()
+                    # `aclose` is awaited, so the slot can be free by the time it returns.
+                    if work := call.end(Ending.FAILED):
+                        await work
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+                call.set_active(True)
+        except BaseException:
+            call.abandon()
+            raise
+
+    return wrapper
+
+
+def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    # The wrapper closes `inner`. Were the loop to learn of it, both would at shutdown.
+    hooks = sys.get_asyncgen_hooks()
+    try:
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+def _for_context_manager(use: Decoration) -> Wrapper:
+    def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
+        with wrapped(*args, **kwargs) as value:
+            yield value
+
+    limited = contextmanager(_for_generator(use))
+    return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
+
+
+def _for_async_context_manager(use: Decoration) -> Wrapper:
+    async def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        async with wrapped(*args, **kwargs) as value:
+            yield value
+
+    limited = asynccontextmanager(_for_async_generator(use))
+    return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
+
+
+_BUILDERS: dict[Kind, Callable[[Decoration], Wrapper]] = {
+    "function": _for_function,
+    "unsure function": partial(_for_function, is_sure=False),
+    "coroutine": _for_coroutine,
+    "awaitable": _for_awaitable,
+    "hidden coroutine": _for_hidden_coroutine,
+    "generator": _for_generator,
+    "async generator": _for_async_generator,
+    "context manager": _for_context_manager,
+    "async context manager": _for_async_context_manager,
+}

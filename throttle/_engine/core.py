@@ -1,0 +1,166 @@
+"""A limiter's live parts, behind its public face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from weakref import WeakSet
+
+from .._model.charges import Charges
+from .._model.checks import Cost, check_choice
+from .._model.events import Listener
+from .._model.rule import Rules
+from .._system.locks import Guarded
+from .._system.process import process
+from ..stores.base import check_hashable, key_check_of
+from .home import Home, Storage, open_home
+from .line import lines
+from .listeners import Listeners
+from .policy import Policy, Tiers
+
+ParentKey = Callable[[Hashable], Hashable]
+Move = Callable[["Core"], Home | None]  # gives a limiter another home, or leaves it
+
+
+class Core:
+    """What calls pass through.
+
+    While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
+    `accounts.take`. The table stays empty if the limiter uses a feature that needs more.
+    """
+
+    __slots__ = (
+        *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
+        *("home", "accounts", "waiting", "shortcut", "_homes", "_children", "__weakref__"),
+    )
+
+    def __init__(
+        self,
+        name: str | None,
+        policy: Policy,
+        storage: Storage,
+        parent: Core | None,
+        parent_key: ParentKey | None,
+    ) -> None:
+        self.name = name
+        self.policy = policy
+        self.listeners = Listeners(name)
+        self.cancelled_before = 0  # Calls that came before this id are not to wait.
+        self._children: WeakSet[Core] | None = None
+        self.parent: Core | None = None
+        self.open(storage)
+        self.nest(parent, parent_key)
+
+    def open(self, storage: Storage) -> None:
+        """Keep usage in `storage` from now on."""
+        own = self.home_in(storage, key_check_of(storage.store))
+        self.storage = storage
+        self._homes: dict[Move | None, Home] = {None: own}
+        with _moves.lock:
+            _cores.add(self)
+            self.follow_moves()
+
+    def home_in(self, storage: Storage, check_key: Callable[[Hashable], None]) -> Home:
+        """Return a home for this limiter."""
+        return open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
+
+    def nest(self, parent: Core | None, parent_key: ParentKey | None) -> None:
+        """Have calls pay `parent` too."""
+        self.parent, self.parent_key = parent, parent_key
+        if parent:
+            parent._children = parent._children or WeakSet()
+            parent._children.add(self)
+            parent._refresh()
+        self._refresh()
+
+    def follow_moves(self) -> None:
+        """Take up the home that the latest move gives."""
+        homes = {None: self._homes[None]} | {
+            move: home for move in _moves.in_force if (home := self._homes.get(move) or move(self))
+        }
+        self._homes = homes
+        self._refresh()
+
+    def replace_rules(self, model: Policy, rules: Rules | None, tiers: Tiers | None) -> None:
+        """Follow `model` with other rules or tiers, for waiting calls too."""
+        clock = self.home.clock
+        since = clock.now()
+        self.policy = model.replacing(rules, tiers, lambda: max(0, clock.now() - since))
+        self._refresh()
+        for home in self._homes.values():
+            lines.wake_all(home.lines)
+
+    def set_listeners(self, registry: int, listeners: tuple[Listener, ...]) -> None:
+        """Replace the listeners that came from one registry."""
+        self.listeners.follow(registry, listeners)
+        self._refresh()
+
+    def cancel_waiting(self) -> None:
+        """Turn away the calls that wait here, or in a limiter within this one."""
+        self.cancelled_before = process.next_id()
+        for home in self._homes.values():
+            lines.wake_all(home.lines, everyone=True)
+        for child in list(self._children or ()):
+            child.cancel_waiting()
+
+    def chain(self) -> Iterator[Core]:
+        """Yield this limiter, its parent, and so on."""
+        core: Core | None = self
+        while core:
+            yield core
+            core = core.parent
+
+    def check_cost(self, cost: Cost) -> None:
+        """Refuse a cost that would fail at every call."""
+        self.check_units(cost, "cost")
+        for core in self.chain():
+            core.policy.resolve(core.policy.untiered, cost)
+
+    def check_units(self, cost: Cost, what: str) -> None:
+        """Refuse a unit that no level knows."""
+        if not isinstance(cost, (dict, Mapping)):
+            return
+        for unit in cost:
+            if unit not in self.policy.units:
+                policies = [core.policy for core in self.chain()]
+                if not any(policy.takes_any_unit for policy in policies):
+                    known = {each: None for policy in policies for each in policy.units}
+                    check_choice(unit, f"a unit of {what}", known)
+
+    def _refresh(self) -> None:
+        self.home = home = next(reversed(self._homes.values()))
+        self.accounts, self.waiting = home.accounts, home.lines
+        home.traffic.has_children |= bool(self._children)
+        # A test's home in memory must still refuse the keys that the real store would.
+        checks_keys = home.accounts.is_shared or home.check_key is check_hashable
+        policy = self.policy
+        needs_more = self.parent or self.listeners.all or policy.max_in_flight or policy.reader
+        self.shortcut: dict[int, Charges] = {}
+        if checks_keys and not needs_more:
+            self.shortcut = policy.untiered.by_cost if not (policy.tiers or policy.rules_of) else {}
+
+
+class _Moves(Guarded):
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_force: list[Move] = []
+
+
+_moves = _Moves()
+_cores: WeakSet[Core] = WeakSet()
+
+
+@contextmanager
+def moved(move: Move) -> Iterator[None]:
+    """Have every limiter, those made meanwhile too, live where `move` says."""
+    try:
+        with _moves.lock:
+            _moves.in_force.append(move)
+            for core in list(_cores):
+                core.follow_moves()
+        yield
+    finally:
+        with _moves.lock:
+            _moves.in_force.remove(move)
+            for core in list(_cores):
+                core.follow_moves()

@@ -1,0 +1,79 @@
+"""Where a limiter's calls are counted, and where they wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from .._system.clock import ClockLike, wait_clock_of
+from .._system.locks import Guarded
+from ..stores.base import Accounts, OnFailure, OnStoreError, Store, open_accounts
+from ..stores.memory.accounts import MemoryAccounts
+from .places import LinesByKey
+from .slots import SlotUse
+
+
+class Storage(NamedTuple):
+    """The options that say where usage is kept. No `store` means the limiter's own memory."""
+
+    store: Store | None
+    on_store_error: OnStoreError
+    clock: ClockLike | None
+
+
+class Traffic(Guarded):
+    """This process's calls on one limiter's accounts, whichever limiter object they came by."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: LinesByKey = {}  # empty when nobody waits
+        self.used_by_tasks: set[SlotUse] = set()
+        self.estimates: dict[Hashable, set[int]] = {}  # the calls that may yet bring a refund
+        self.has_children = False
+
+    def after_fork(self) -> None:
+        for each in (self.lines, self.used_by_tasks, self.estimates):
+            each.clear()
+
+    def open_estimate(self, key: Hashable, call_id: int) -> None:
+        """Note that a call may bring a refund."""
+        with self.lock:
+            self.estimates.setdefault(key, set()).add(call_id)
+
+    def close_estimate(self, key: Hashable, call_id: int) -> None:
+        """Note that a call has settled."""
+        with self.lock:
+            calls = self.estimates.get(key, set())
+            calls.discard(call_id)
+            if not calls:
+                self.estimates.pop(key, None)
+
+
+class Home:
+    """A limiter has its own, and a test can move it to another for a while."""
+
+    __slots__ = ("accounts", "traffic", "lines", "clock", "check_key")
+
+    def __init__(
+        self, accounts: Accounts, traffic: Traffic, check_key: Callable[[Hashable], None]
+    ) -> None:
+        self.accounts = accounts
+        self.traffic = traffic
+        self.lines = traffic.lines
+        self.clock = wait_clock_of(accounts.clock)
+        self.check_key = check_key
+
+
+_traffic: WeakValueDictionary[tuple[Store, str], Traffic] = WeakValueDictionary()
+
+
+def open_home(
+    name: str | None, storage: Storage, check_key: Callable[[Hashable], None], on_failure: OnFailure
+) -> Home:
+    """Return the home of the limiter `name`, without doing I/O."""
+    store, mode, clock = storage
+    if store is None or name is None:
+        return Home(MemoryAccounts(clock), Traffic(), check_key)
+    accounts = open_accounts(store, name, clock, mode, on_failure)
+    return Home(accounts, _traffic.setdefault((store, name), Traffic()), check_key)

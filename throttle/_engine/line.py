@@ -1,0 +1,235 @@
+"""Who goes first. No I/O and no sleeping happen here.
+
+A caller stands in its key's line by priority and then arrival. From the front it goes on to take
+turns with other keys at each parent. If a level refuses it, it leaves the lines above that one,
+so a key that its own limit stops holds up nobody.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from .._model.errors import StoreUnavailable
+from .._model.operations import Refusal
+from .._system.clock import real_seconds
+from .._system.locks import Guarded
+from .places import Line, LinesByKey, Place
+
+
+class Lines(Guarded):
+    """The one lock over all lines, since a call's path can cross several limiters.
+
+    `away` has the places set aside for each event loop that is not running.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.away: dict[object, list[Place]] = {}
+        self.mixed: set[Line] = set()  # those with callers of several loops, or threads too
+
+    def join(self, place: Place, blocked_loop: object) -> None:
+        """Put `place` in its first line. `blocked_loop` cannot run until its caller is done."""
+        with self.lock:
+            if blocked_loop is not None:
+                self.away.setdefault(blocked_loop, [])
+            place.is_awake = True
+            self._go_on(place)
+            place.is_awake = False
+
+    def check_in(self, place: Place) -> bool:
+        """Note that the caller is running. Say whether it is to ask the store now."""
+        with self.lock:
+            place.is_awake = True
+            if self.away:
+                self.hear_from(place.sleeper.loop)
+            if place.is_resting:
+                place.is_resting = False
+                self._go_on(place)
+            place.is_awake = False
+            if place.has_turn:
+                place.is_asking, place.is_late, place.expected = True, False, real_seconds()
+            return place.has_turn
+
+    def note_sent(self, place: Place) -> None:
+        """Note that nobody can overtake the caller's question now, so that the next may ask."""
+        with self.lock:
+            place.has_sent = True
+            for line in place.path[:]:
+                if line.width > 1:
+                    self.advance(line)
+
+    def stall(self, place: Place, level: int, refusal: Refusal, due: int, nap: float) -> bool:
+        """Record that `level` refused the caller. Say whether it is the one to wait that out."""
+        with self.lock:
+            place.is_asking = place.has_sent = False
+            if not place.has_turn:  # It was passed over meanwhile.
+                return False
+            depth = sum(stop.level <= level for stop in place.stops)
+            for line in place.path[depth:]:
+                if line.refusal is None:
+                    line.flow(place.may_widen)
+            self._retreat(place, depth)
+            place.is_resting, place.expected = True, real_seconds() + nap
+            for line in place.path:
+                line.block(refusal)
+            for at, line in enumerate(place.path):
+                if len(line.through) > 1:
+                    self._recall(place, at)
+                    break
+            for line in place.path[:]:
+                self.advance(line)
+            for line in place.path if place.is_resting else ():
+                line.turn_away_until(due)
+            return place.is_resting
+
+    def leave(self, place: Place, has_passed: bool = False) -> None:
+        """Take `place` out, and let the next move up. It can be repeated, after an interrupt."""
+        with self.lock:
+            place.is_done = True
+            for line in place.path if has_passed else ():
+                line.flow(place.may_widen)
+                if entry := line.through.pop(place, None):
+                    line.turn = max(line.turn, entry[1])
+            self._retreat(place, 0)
+
+    def fail(self, place: Place, error: StoreUnavailable) -> None:
+        """Give one caller's error to all behind it, who would otherwise wait out a timeout each."""
+        with self.lock:
+            for line in place.path:
+                for member in line.members:
+                    member.failure = error
+                    member.sleeper.wake()
+
+    def wake(self, table: LinesByKey, key: Hashable) -> None:
+        """Have those at the front of a key's lines ask again."""
+        with self.lock:
+            for line in table.get(key, {}).values():
+                line.due = None
+                for place in line.through:
+                    self._wake(place)
+
+    def wake_all(self, table: LinesByKey, everyone: bool = False) -> None:
+        """Wake the front of each of a limiter's lines, or `everyone` in them."""
+        with self.lock:
+            for key, lanes in list(table.items()):
+                self.wake(table, key)
+                for line in lanes.values() if everyone else ():
+                    for place in line.members:
+                        place.sleeper.wake()
+
+    def count(self, table: LinesByKey, key: Hashable) -> int:
+        """Count a key's waiting callers."""
+        with self.lock:
+            own = [line for lane, line in table.get(key, {}).items() if not lane[2]]
+            turns = [line for lane, line in table.get(key, {}).items() if lane[2]]
+            from_own = sum(stop.level == 0 for line in turns for stop in line.members.values())
+            return sum(len(line.members) for line in own + turns) - from_own
+
+    def hear_from(self, loop: object) -> None:
+        """Note that `loop` is running, so that its callers have their places back."""
+        with self.lock:
+            places = [place for place in self.away.pop(loop, ()) if not place.is_done]
+            for place in places:
+                place.path[0].enqueue((-place.priority, 0.0, place.order, place))
+            for line in {place.path[0]: None for place in places}:
+                self.advance(line)
+
+    def advance(self, line: Line) -> None:
+        """Let through as many as there is room for, and swap the front for a better caller."""
+        if self.away:
+            for place in [each for each in line.through if each.sleeper.loop in self.away]:
+                self._set_aside(place)
+        while best := line.best_waiting():
+            place = best[3]
+            if place.sleeper.loop in self.away:
+                self._set_aside(place)
+            elif len(line.through) < line.width and line.keeps_order_for(place):
+                line.through[place], place.entry, line.due = best, None, None
+                self._go_on(place)
+            elif line.width == len(line.through) == 1:
+                ((front, entry),) = line.through.items()
+                if front.is_asking or entry < best:
+                    return
+                self._recall(front, front.path.index(line))
+                front.sleeper.wake()
+            else:
+                return
+
+    def _go_on(self, place: Place) -> None:
+        """Take a place that is through its path into the next line, or give it its turn."""
+        if len(place.path) == len(place.stops):
+            place.has_turn, place.expected = True, math.inf
+            self._wake(place)
+            return
+        stop, loop, turn = place.stops[len(place.path)], place.sleeper.loop, 0.0
+        line = stop.line() or Line(stop, loop)
+        if place.path:
+            # Fair queueing: a key's next turn is one cost after its last, or after the present.
+            where, last = place.path[-1].last_turn
+            turn = max(line.turn, last if where is line else 0.0) + stop.weight
+            place.path[-1].last_turn = (line, turn)
+        place.path.append(line)
+        place.expected = math.inf
+        stop.table.setdefault(stop.key, {})[stop.lane] = line
+        line.add(place, stop)
+        line.enqueue(entry := (-place.priority, turn, place.order, place))
+        if loop is not line.loop:
+            self.mixed.add(line)
+        self.advance(line)
+        if line.due is not None and place.entry is entry:
+            line.turn_away_until(line.due)
+
+    def _retreat(self, place: Place, depth: int) -> None:
+        """Take a place out of the lines of its path from `depth` on."""
+        left, entry = place.path[depth:], place.entry
+        place.has_turn = place.is_resting = False
+        if left:
+            place.entry = None
+        for at, line in enumerate(left, depth):
+            unused = line.through.get(place) or (entry if line is left[-1] else None)
+            if at and unused and place.path[at - 1].last_turn[0] is line:
+                place.path[at - 1].last_turn = (line, unused[1] - place.stops[at].weight)
+            line.remove(place)
+        # The lowest first, so that a key's next caller is in time for its turn above.
+        for line in left:
+            self.advance(line)
+        for line in left:
+            self._drop_if_empty(line)
+        del place.path[depth:]
+
+    def _recall(self, place: Place, depth: int) -> None:
+        """Put a place that is through a line back in that line's queue."""
+        line = place.path[depth]
+        self._retreat(place, depth + 1)
+        line.enqueue(line.through.pop(place))
+
+    def _set_aside(self, place: Place) -> None:
+        aside = self.away[place.sleeper.loop]
+        if not aside:
+            place.sleeper.nudge()  # so that one of them checks in when the loop runs again
+        aside.append(place)
+        first = place.path[0]
+        self._retreat(place, 1)
+        place.entry = None
+        if first.through.pop(place, None):
+            self.advance(first)
+
+    def _wake(self, place: Place) -> None:
+        if (place.has_turn or place.is_resting) and not place.is_awake:
+            place.expected = min(place.expected, real_seconds())
+            place.sleeper.wake()
+
+    def _drop_if_empty(self, line: Line) -> None:
+        stop = line.stop
+        if not line.members and stop.line() is line:
+            self.mixed.discard(line)
+            del stop.table[stop.key][stop.lane]
+        if not stop.table.get(stop.key, True):
+            del stop.table[stop.key]
+
+
+lines = Lines()

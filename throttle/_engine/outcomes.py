@@ -1,0 +1,80 @@
+"""What a call's result or exception says: its real cost, a pause, and the vendor's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._model.checks import Cost, costs_of, duration
+from .._model.errors import LimiterRuleInvalidError, ThrottleError
+from .._model.feedback import Feedback, Reader
+from .level import Level
+from .listeners import log_failure
+from .terms import Terms
+
+_ACCEPTED = Feedback()
+
+
+def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
+    """Check what a call really cost, and note it at each level."""
+    levels[0].core.check_units(actual_cost, "actual_cost")
+    costs = costs_of(actual_cost, "actual_cost")
+    for level in levels:
+        level.correct(costs)
+
+
+def read_cost(levels: Sequence[Level], terms: Terms, result: object) -> None:
+    """Note what `actual_cost` makes of a result."""
+    try:
+        if terms.actual_cost and (actual := terms.actual_cost(result)) is not None:
+            correct(levels, actual)
+    except Exception as error:
+        log_failure(levels[0].core.name, "actual_cost", error)
+
+
+def read_pause(levels: Sequence[Level], terms: Terms, outcome: object) -> int:
+    """Return the microseconds that `pause_on` asks for."""
+    try:
+        is_wanted = terms.pause_on and not isinstance(outcome, ThrottleError)
+        seconds = terms.pause_on(outcome) if terms.pause_on and is_wanted else None
+        return 0 if seconds is None else duration(seconds, "the answer of pause_on")
+    except Exception as error:
+        log_failure(levels[0].core.name, "pause_on", error)
+        return 0
+
+
+def read_feedback(levels: Sequence[Level], outcome: object) -> Feedback | None:
+    """Note what a reply teaches each level that learns. Return it if it was a refusal."""
+    refusal, reader, feedback = None, None, None
+    for level in levels if not isinstance(outcome, ThrottleError) else ():
+        if level.policy.reader:
+            if level.policy.reader is not reader:
+                reader = level.policy.reader
+                feedback = _feedback_from(reader, outcome, level.core.name)
+            level.feedback = feedback
+            refusal = feedback if feedback and feedback.refused else refusal
+    return refusal
+
+
+def accept(levels: Sequence[Level]) -> None:
+    """Note that a block which observed nothing has gone well."""
+    for level in levels:
+        level.feedback = _ACCEPTED if level.policy.reader else None
+
+
+def _feedback_from(reader: Reader, outcome: object, name: str | None) -> Feedback | None:
+    try:
+        feedback = reader(outcome)
+        if isinstance(feedback, Feedback):
+            return feedback
+        if feedback is not None:
+            kind = type(feedback).__name__
+            raise LimiterRuleInvalidError(f"learn= gave a {kind}: return a Feedback or None")
+        # A function may raise on a refusal and return parsed data, which has nothing to read.
+        status = getattr(outcome, "status_code", None) or getattr(outcome, "status", None)
+        has_failed = isinstance(outcome, BaseException) or (
+            isinstance(status, int) and status >= 400
+        )
+    except Exception as error:
+        log_failure(name, "the reader of learn=", error)
+        has_failed = isinstance(outcome, BaseException)
+    return None if has_failed else _ACCEPTED

@@ -1,0 +1,169 @@
+"""One line, and a caller's place in it. Use them under the lock of `lines`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple
+
+from .._model.errors import StoreUnavailable
+from .._model.operations import Refusal
+from .._system.sleepers import Sleeper
+
+# A call that is exempt from the quota, or that has a slot already, does not queue behind others.
+# Keys take turns at a parent in a line apart from the one of its own callers.
+Lane = tuple[bool, bool, bool]  # (exempt, nested, for turns)
+LinesByKey = dict[Hashable, dict[Lane, "Line"]]
+Entry = tuple[int, float, int, "Place"]  # (minus the priority, turn, order of arrival, who)
+
+_WIDEST = 4096
+
+
+class Stop(NamedTuple):
+    """A line that a call must get through, and what the call asks of that level."""
+
+    table: LinesByKey
+    key: Hashable
+    lane: Lane
+    level: int
+    costs: Mapping[str, int]
+    slots: int
+    weight: float  # how far its turn puts back the next turn of its key
+
+    def line(self) -> Line | None:
+        """Return the line, if anyone is in it."""
+        lanes = self.table.get(self.key)
+        return lanes.get(self.lane) if lanes else None
+
+
+class Place:
+    """One caller, on its way through `stops`.
+
+    It has been let through each line of its `path`, except the last if it has an `entry` there.
+    Once through them all it `has_turn`, and may ask the store. `deadline` is on the limiter's
+    clock, and `expected` is the real time by which it should be heard from.
+    """
+
+    __slots__ = (
+        *("sleeper", "stops", "priority", "order", "deadline", "path", "entry", "expected"),
+        *("has_turn", "is_asking", "is_resting", "is_awake", "is_late", "is_done", "failure"),
+        *("may_widen", "has_sent"),
+    )
+
+    def __init__(
+        self, sleeper: Sleeper, stops: list[Stop], priority: int, order: int, deadline: int | None
+    ) -> None:
+        self.sleeper = sleeper
+        self.stops = stops
+        self.priority = priority
+        self.order = order
+        self.deadline = deadline
+        self.path: list[Line] = []
+        self.entry: Entry | None = None
+        self.expected = math.inf
+        self.has_turn = self.is_asking = self.has_sent = self.is_resting = False
+        self.is_awake = self.is_late = self.is_done = False
+        self.may_widen = False  # whether its asks take time, so that others had better ask too
+        self.failure: StoreUnavailable | None = None
+
+    def __lt__(self, other: Place) -> bool:
+        return False  # A retried call can tie with the entry that it left behind.
+
+
+class Line:
+    """The callers of one key and lane. It is blocked if it has a `refusal`, and else flowing.
+
+    Those who are `through` are at the front: asking, or on their way to a parent. A blocked line
+    lets one through. A flowing line on a shared store widens, so that they ask together.
+    """
+
+    __slots__ = (
+        *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
+        *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes"),
+    )
+
+    def __init__(self, stop: Stop, loop: object) -> None:
+        self.stop = stop
+        self.members: dict[Place, Stop] = {}
+        self.through: dict[Place, Entry] = {}
+        self.costs: dict[str, int] = {}  # of all members
+        self.slots = self._passes = 0
+        self.width = 1
+        self.refusal: Refusal | None = None
+        self.due: int | None = None  # The front is certain not to pass before this time.
+        self.turn = 0.0  # that of the latest to pass
+        self.last_turn: tuple[Line | None, float] = (None, 0.0)  # of its callers, in the next line
+        self.loop = loop  # that of its first member
+        self.quiet_until: int | None = None  # for the log
+        self._queue: list[Entry] = []
+        self._deadlines: list[tuple[int, int, Place]] = []
+
+    def add(self, place: Place, stop: Stop) -> None:
+        """Make `place` a member."""
+        self.members[place] = stop
+        self._count(stop, 1)
+        if place.deadline is not None:
+            if len(self._deadlines) > 2 * len(self.members):
+                self._deadlines = sorted({e for e in self._deadlines if e[2] in self.members})
+            heappush(self._deadlines, (place.deadline, place.order, place))
+
+    def remove(self, place: Place) -> None:
+        """Undo `add`. Its entry in the queue is dropped when it is come upon."""
+        self.through.pop(place, None)
+        if stop := self.members.pop(place, None):
+            self._count(stop, -1)
+        if len(self._queue) > 2 * len(self.members) + 32:
+            queue = [entry for entry in self._queue if entry[3].entry is entry]
+            heapify(queue)
+            self._queue = queue
+
+    def enqueue(self, entry: Entry) -> None:
+        """Have a member wait to be let through."""
+        heappush(self._queue, entry)
+        entry[3].entry = entry
+
+    def best_waiting(self) -> Entry | None:
+        """Return the entry that is to be let through next."""
+        queue = self._queue
+        while queue and queue[0][3].entry is not queue[0]:
+            heappop(queue)
+        return queue[0] if queue else None
+
+    def keeps_order_for(self, place: Place) -> bool:
+        """Say whether `place`, if let through now, would ask after those already through."""
+        last = next(reversed(self.through), None)
+        return last is None or last.has_sent or last.sleeper.runs_before(place.sleeper)
+
+    def top_priority(self) -> float:
+        """Return the highest priority of those whose event loops run."""
+        best = self.best_waiting()
+        ranks = [entry[0] for entry in (*self.through.values(), *([best] if best else ()))]
+        return -min(ranks, default=math.inf)
+
+    def flow(self, may_widen: bool) -> None:
+        """Note that the level had room for a caller."""
+        self.refusal = self.due = None
+        # One pass after a wait is how a paced key goes, and is no sign of room for more.
+        if may_widen and self._passes and self.width < _WIDEST:
+            self.width += 1
+        self._passes += 1
+
+    def block(self, refusal: Refusal) -> None:
+        """Note that a caller was refused, here or further on."""
+        self.refusal, self.width, self._passes = refusal, 1, 0
+
+    def turn_away_until(self, due: int) -> None:
+        """Note that nobody passes before `due`, and tell those who cannot wait that long."""
+        self.due = due
+        while self._deadlines and self._deadlines[0][0] < due:
+            follower = heappop(self._deadlines)[2]
+            if follower in self.members and follower not in self.through:
+                follower.is_late = True
+                follower.sleeper.wake()
+
+    def _count(self, stop: Stop, sign: int) -> None:
+        costs = self.costs
+        for unit, cost in stop.costs.items():
+            costs[unit] = costs.get(unit, 0) + sign * cost
+        self.slots += sign * stop.slots

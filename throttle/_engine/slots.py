@@ -1,0 +1,124 @@
+"""Which of this process's calls uses which `max_in_flight` slot, and which are nested."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Hashable
+from contextvars import ContextVar
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from types import FrameType
+
+from .._system.process import process
+from .._system.sleepers import running_loop, running_task
+from ..stores.base import Accounts
+
+# The context alone would also let in child tasks, and the thread alone a pool's next job.
+_uses: ContextVar[tuple[SlotUse, ...]] = ContextVar("throttle_slots", default=())
+
+_ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
+
+
+class SlotUse:
+    """A call's use of a slot, which it shares with the calls nested in it.
+
+    It `is_active` while code of the call is under way. `by_tasks` is the limiter's set of the uses
+    that belong to tasks, and also tells one limiter's uses from another's.
+    """
+
+    __slots__ = (
+        *("by_tasks", "key", "slot_id", "issuer", "users", "forks"),
+        *("is_active", "thread", "task", "generator"),
+    )
+
+    def __init__(
+        self, by_tasks: set[SlotUse], key: Hashable, slot_id: int, issuer: Accounts | None
+    ) -> None:
+        self.by_tasks = by_tasks
+        self.key = key
+        self.slot_id = slot_id
+        self.issuer = issuer
+        self.users = {self}
+        self.forks = process.forks
+        self.is_active = False
+        self.generator: FrameType | None = None  # that of the `with` block, if it is in one
+
+    def share(self) -> SlotUse:
+        """Return a use of the same slot, for a nested call."""
+        nested = SlotUse(self.by_tasks, self.key, self.slot_id, self.issuer)
+        nested.users = self.users
+        self.users.add(nested)
+        return nested
+
+    def activate(self) -> None:
+        """Let the calls that this thread or task makes from now on use the slot."""
+        self.thread = threading.get_ident()  # looked up now, since gevent may have replaced it
+        self.task = task = running_task()
+        if task:
+            self.by_tasks.add(self)
+        others = _uses.get()
+        if len(others) == 1 and not others[0].is_active:
+            _uses.set((self,))
+        else:
+            _uses.set((*[use for use in others if use.is_active and use is not self], self))
+        self.is_active = True
+
+    def give_up(self) -> int:
+        """Stop using the slot. Return its id if it is now this process's to free, or else 0."""
+        self.is_active = False
+        self.key = self.task = self.generator = self.issuer = None  # A context may keep this.
+        self.by_tasks.discard(self)
+        self.users.discard(self)
+        return 0 if self.users or self.forks != process.forks else self.slot_id
+
+
+def enclosing_use(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
+    """Return the use of the call that the caller is nested in."""
+    for use in _uses.get():
+        if (
+            use.is_active
+            and _is_own(use, by_tasks, key)
+            # A sync call that runs an event loop lends its slot to one task at a time.
+            and (use.task is running_task() or (not use.task and len(use.users) == 1))
+            and (use.generator is None or _is_running(use.generator))
+        ):
+            return use
+    return None
+
+
+def slots_stuck_behind(by_tasks: set[SlotUse], key: Hashable, is_async: bool) -> int:
+    """Count the slots that cannot come free while the caller waits.
+
+    A sync wait blocks the tasks of its thread. A task's wait holds up the sync call that runs
+    its loop.
+    """
+    if is_async:
+        uses = [use for use in _uses.get() if use.is_active and not use.task]
+    else:
+        uses = list(by_tasks) if running_loop() else []
+    return len({use.slot_id for use in uses if _is_own(use, by_tasks, key)})
+
+
+def generator_around(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that has the `with` statement which led to `frame`, if it can yield."""
+    while frame:
+        can_yield = frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
+        caller = frame.f_back
+        # A generator under @contextmanager stands for the block of whoever enters it.
+        is_helper = can_yield and caller and caller.f_globals.get("__name__") == "contextlib"
+        if not is_helper and frame.f_code.co_name not in _ENTERING:
+            return frame if can_yield else None
+        frame = caller
+    return None
+
+
+def _is_own(use: SlotUse, by_tasks: set[SlotUse], key: Hashable) -> bool:
+    is_here = use.by_tasks is by_tasks and use.forks == process.forks
+    return is_here and use.key == key and use.thread == threading.get_ident()
+
+
+def _is_running(generator: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame is not generator:
+        frame = frame.f_back
+    return frame is not None

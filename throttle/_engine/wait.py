@@ -1,0 +1,237 @@
+"""One caller's wait in line, for threads and tasks alike."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from functools import partial
+
+from .._model.checks import SECOND
+from .._model.errors import StoreUnavailable, ThrottleError
+from .._model.events import log
+from .._model.operations import Blocker, Refusal, Role, Standing
+from .._system.clock import real_seconds
+from .._system.locks import clean_up_elsewhere
+from .._system.sleepers import new_sleeper, running_loop
+from .admission import Admission
+from .level import stops_of
+from .line import lines
+from .places import Line, Place
+from .slots import slots_stuck_behind
+from .watchdog import watch_mixed_lines
+
+# Seconds.
+_LONG_WAIT = 3.0  # is worth a line in the log
+_BLIND_NAP = 3.0  # between asks, when the wait has no known end; as long as a ticket lasts
+_LONGEST_NAP = 60.0  # between asks otherwise, in case a store has lost its data
+_UNALERTED_NAP = 0.25  # between asks of a caller who has no ticket to be alerted by
+_THREAD_NAP = 1.0  # between a thread's looks at its place, in case an interrupt lost a wake-up
+_SHORTEST_NAP = 0.002
+
+
+class Wait:
+    """Only the front of a line asks the store, and it reserves nothing: it sleeps and asks again.
+
+    `max_wait` is in microseconds. The result of `run` is None once the call is admitted.
+    """
+
+    __slots__ = (
+        *("call", "clock", "place", "began", "real_deadline", "has_followed", "is_watching"),
+        "backoff",
+    )
+
+    def __init__(self, call: Admission, max_wait: int | None) -> None:
+        self.call = call
+        self.clock = call.clock_owner().home.clock
+        self.began = self.clock.now()
+        deadline, self.real_deadline = None, math.inf
+        if max_wait is not None:
+            deadline = self.began + max_wait
+            self.real_deadline = real_seconds() + max_wait / SECOND
+        stops = stops_of(call.levels, call.terms.has_end)
+        self.place = Place(new_sleeper(call.is_async), stops, call.priority, call.order, deadline)
+        self.place.may_widen = call.is_remote
+        self.has_followed = self.is_watching = False
+        self.backoff = _SHORTEST_NAP
+
+    async def run(self) -> Refusal | None:
+        """Wait until the call is admitted, or return why it cannot be in time."""
+        call, place = self.call, self.place
+        blocked_loop = None if call.is_async else running_loop()
+        has_passed = False
+        try:
+            lines.join(place, blocked_loop)
+            while True:
+                place.sleeper.woken = False
+                watch_mixed_lines()
+                now = self.clock.now()
+                if place.failure:
+                    raise StoreUnavailable(*place.failure.args) from place.failure.__cause__
+                if call.order < call.levels[0].core.cancelled_before:
+                    return call.hint_behind(*self._furthest_line())
+                if lines.check_in(place):
+                    once_sent = partial(lines.note_sent, place) if call.is_remote else None
+                    refusal = await call.ask(self._standings(now), once_sent)
+                    has_passed = refusal is None
+                    if refusal is None or not await self._lead(refusal, now):
+                        return refusal and call.refusal
+                elif await self._must_give_up(now):
+                    break
+                else:
+                    self.has_followed = True
+                    await place.sleeper.sleep(self._follower_nap(now))
+        except StoreUnavailable as error:
+            if not place.failure:
+                lines.fail(place, error)
+            raise
+        finally:
+            self.leave(has_passed, blocked_loop)
+        return await call.pass_by()
+
+    def leave(self, has_passed: bool = False, blocked_loop: object = None) -> None:
+        """Leave the line. It can be repeated, after an interrupt."""
+        if lines.is_held():
+            clean_up_elsewhere(self.leave, has_passed, blocked_loop)
+            return
+        lines.leave(self.place, has_passed)
+        if lines.away:
+            lines.hear_from(blocked_loop or self.place.sleeper.loop)
+        watch_mixed_lines()
+        for level in self.call.levels if self.is_watching else ():
+            level.home.accounts.unwatch(level.key, self.place.sleeper)
+
+    def _standings(self, now: int) -> list[Standing]:
+        call, place = self.call, self.place
+        if not call.is_remote:
+            return [Standing()] * len(call.levels)
+        if not self.is_watching:  # Before asking, or an alert could come in between.
+            self.is_watching = True
+            for level in call.levels:
+                level.home.accounts.watch(level.key, place.sleeper)
+        standings = {}
+        for stop, line in zip(place.stops, place.path[:], strict=False):
+            role = Role.LEADS if len(line.through) == 1 else Role.JOINS
+            # Where keys take turns, a long backlog gives no claim over other processes' keys.
+            waited = 0 if stop.lane[2] else now - self.began
+            standings[stop.level] = Standing(role, call.priority, waited)
+        joining = Standing(Role.JOINS, call.priority)
+        return [standings.get(level, joining) for level in range(len(call.levels))]
+
+    def _furthest_line(self) -> tuple[Line, int]:
+        path = self.place.path[:]
+        return path[-1], self.place.stops[len(path) - 1].level
+
+    async def _must_give_up(self, now: int) -> bool:
+        place = self.place
+        if place.is_late:
+            return True
+        line, level = self._furthest_line()
+        if self._is_hopeless(line.refusal, None, now):
+            return True
+        if place.deadline is None or self.has_followed or line.refusal is None:
+            return False
+        # The front's wait may be short, and this call's own too long.
+        refusal = await self.call.refusal_behind(line, level)
+        return self._due(refusal, self.call.blamed, now) > place.deadline
+
+    def _due(self, refusal: Refusal, level: int, now: int) -> int:
+        """Return the time before which the call is certain not to pass."""
+        at = self.call.levels[level]
+        awaits_replies = at.charges.learns and refusal.blocker == Blocker.RUNNING_CALLS
+        return now if awaits_replies or at.key in at.home.traffic.estimates else now + refusal.wait
+
+    def _is_hopeless(self, refusal: Refusal | None, due: int | None, now: int) -> bool:
+        deadline = self.place.deadline
+        if refusal and refusal.blocker == Blocker.SLOT and self._is_stuck():
+            return True
+        if deadline is None:
+            return False
+        # A wait for running calls or for the store does not move a frozen clock.
+        if (refusal is None or refusal.blocker) and real_seconds() > self.real_deadline:
+            return True
+        return now > deadline or (due is not None and due > deadline)
+
+    def _is_stuck(self) -> bool:
+        """Say whether every slot of a level belongs to a call that this wait would hold up."""
+        return any(
+            slots_stuck_behind(level.home.traffic.used_by_tasks, level.key, self.call.is_async)
+            >= level.policy.max_in_flight
+            for level in self.call.levels
+            if level.policy.max_in_flight and not level.use
+        )
+
+    def _follower_nap(self, now: int) -> float:
+        place = self.place
+        nap = math.inf if self.call.is_async else _THREAD_NAP
+        if place.deadline is not None:
+            nap = min(nap, max((place.deadline - now) / SECOND, _SHORTEST_NAP))
+        return nap
+
+    async def _lead(self, refusal: Refusal, now: int) -> bool:
+        """Sleep until it is time to ask again. Return False if the call should give up."""
+        call, place, clock, sleeper = self.call, self.place, self.clock, self.place.sleeper
+        due = self._due(refusal, call.stopped_at, now)
+        latest = max(due, self._due(call.refusal or refusal, call.blamed, now))
+        if sleeper.woken:  # The refusal may be out of date already.
+            due = latest = now
+        if self._is_hopeless(refusal, latest, now) or place.deadline == now:
+            return False
+        left = math.inf if place.deadline is None else place.deadline - now
+        wait = int(min(refusal.wait or refusal.recheck, left))
+        nap = min(self._nap(refusal), left / SECOND)
+        if not lines.stall(place, call.stopped_at, refusal, due, nap):
+            return True
+        self._log(refusal, now)
+        level = call.levels[call.stopped_at]
+        if refusal.blocker and self.is_watching:
+            level.home.accounts.watch(level.key, sleeper, closely=True)
+
+        needs_time, is_exact = refusal.blocker != Blocker.SLOT, not refusal.blocker
+        until, real_until = now + math.ceil(nap * SECOND), real_seconds() + nap
+        if call.is_remote:  # The store answered later than `now`.
+            until = math.ceil(nap * SECOND) + clock.now()
+        while not sleeper.woken and now < until and real_seconds() < real_until:
+            if needs_time and await clock.skip(sleeper, now, wait, is_exact, self.has_followed):
+                break
+            if is_exact and clock.is_stopped(now, call.is_async):
+                raise ThrottleError(
+                    f"limiter {level.core.name!r} must wait {refusal.retry_after} s, but the clock "
+                    "is frozen and nobody moves it: use throttle.testing.frozen_time, or move the "
+                    "clock from another thread"
+                )
+            now = await clock.sleep(sleeper, now, min(nap, (until - now) / SECOND), needs_time)
+        return True
+
+    def _nap(self, refusal: Refusal) -> float:
+        """Return the seconds after which to ask again, if nothing wakes the caller."""
+        call, nap = self.call, refusal.wait / SECOND
+        if refusal.blocker == Blocker.SLOT:
+            nap = _BLIND_NAP
+        elif refusal.blocker == Blocker.LINE and not nap:
+            # Another process is about to pass, and most likely does so before its alert comes.
+            nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
+        if refusal.recheck:
+            nap = min(nap, refusal.recheck / SECOND)
+        if refusal.blocker:
+            return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
+        level = call.levels[call.stopped_at]
+        if level.home.accounts.is_shared and not level.take:
+            return min(nap, _UNALERTED_NAP)
+        # Spread out, so that keys which began to wait together do not all ask together.
+        return min(nap, _LONGEST_NAP * (0.5 + zlib.crc32(b"%d" % call.id) / 2**32))
+
+    def _log(self, refusal: Refusal, now: int) -> None:
+        waited, long_wait = now - self.began, int(_LONG_WAIT * SECOND)
+        if waited + refusal.wait < long_wait:
+            return
+        line = self._furthest_line()[0]
+        if line.quiet_until is None or now >= line.quiet_until:
+            line.quiet_until = now + max(refusal.wait, 10 * long_wait)
+            is_for_slot = refusal.blocker == Blocker.SLOT
+            log.info(
+                "limiter %r: waiting %s (%.1f s so far, %d in line)",
+                self.call.levels[self.call.stopped_at].core.name,
+                "for running calls" if is_for_slot else f"{refusal.retry_after:.1f} s",
+                waited / SECOND,
+                len(line.members),
+            )

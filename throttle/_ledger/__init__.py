@@ -1,0 +1,4 @@
+"""One key's arithmetic, in microseconds, with no I/O, lock or clock.
+
+Its one other copy is in stores/redis/lua, file for file. Change both; tests compare them.
+"""

@@ -1,0 +1,69 @@
+"""Things that a key has many of and that each run out: holds, slots and calls on their way."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import Any
+
+Timer = tuple[int, int, int, Any]  # (ends, call id, since, what it is about)
+
+
+class Timers:
+    """Timers by call id, and in order of ending. A SQL store has its own kind, over rows."""
+
+    __slots__ = ("count", "soonest", "_by_id", "_order")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.soonest = 0  # While there are any, none ends before this.
+        self._by_id: dict[int, Timer] = {}
+        self._order: list[Timer] = []
+
+    def __iter__(self) -> Iterator[Timer]:
+        return iter(self._order)
+
+    def get(self, call_id: int) -> Timer | None:
+        """Return a call's timer."""
+        return self._by_id.get(call_id)
+
+    def add(self, timer: Timer) -> None:
+        """Add the timer of a call that has none."""
+        if not self.count or timer[0] < self.soonest:
+            self.soonest = timer[0]
+        self._by_id[timer[1]] = timer
+        self.count += 1
+        insort(self._order, timer)
+
+    def pop(self, call_id: int) -> Timer | None:
+        """Remove and return a call's timer."""
+        timer = self._by_id.get(call_id)
+        if timer is not None:
+            at = bisect_left(self._order, timer)
+            if self._order[at : at + 1] == [timer]:  # An interrupt may have left it half added.
+                del self._order[at]
+            del self._by_id[call_id]
+            self.count -= 1
+        return timer
+
+    def pop_ended(self, now: int) -> Timer | None:
+        """Remove and return the earliest timer, if its time is up."""
+        first = next(iter(self), None) if self.count and self.soonest <= now else None
+        if first is None:
+            return None
+        self.soonest = first[0]
+        return self.pop(first[1]) if first[0] <= now else None
+
+    def latest(self) -> int:
+        """Return a time after which none ends."""
+        return self._order[-1][0] if self._order else self.soonest
+
+    def clear(self) -> None:
+        """Remove them all."""
+        self.count, self._by_id, self._order = 0, {}, []
+
+    def rewind(self, now: int) -> None:
+        """Start at `now` those that start in the future."""
+        for ends, call_id, since, about in [timer for timer in self if timer[2] > now]:
+            self.pop(call_id)
+            self.add((now + ends - since, call_id, now, about))

@@ -1,0 +1,89 @@
+"""Rules worked out into numbers, and what one call asks of them. Times are microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from .checks import SECOND, duration
+from .rule import Rule
+
+if TYPE_CHECKING:
+    from .calendar import Calendar
+
+
+class Rate:
+    """The numbers of one rule, or of its burst.
+
+    `count` comes back per `window`, and `size` is the most that fits at once. Usage is filed
+    under `id`, which leaves those two out so that it outlives a change to them.
+    """
+
+    __slots__ = ("id", "count", "size", "algorithm", "window", "calendar")
+
+    def __init__(self, identity: str, count: int, size: int) -> None:
+        self.id = identity
+        self.count = count
+        self.size = size
+        _, self.algorithm, period, _ = identity.split(":", 3)
+        window, _, zone = period.partition("@")
+        self.window = int(window)
+        self.calendar: Calendar | None = None
+        if zone:
+            from . import calendar  # which loads zoneinfo
+
+            self.calendar = calendar.Calendar(zone, self.window)
+
+
+# A meter takes its short path when it is given the very Rate that it has.
+rate_for = lru_cache(maxsize=1024)(Rate)
+
+
+def rates_of(rule: Rule) -> tuple[Rate, Rate | None]:
+    """Return the rate of a rule, and that of its burst."""
+
+    def rate(role: str, source: Rule) -> Rate:
+        # The spelling of the id is part of the stored formats.
+        period = f"{duration(source.window, 'window')}{f'@{source.zone}' if source.zone else ''}"
+        identity = f"{role}:{source.algorithm}:{period}:{rule.unit}"
+        return rate_for(identity, source.max_requests, source.capacity or source.max_requests)
+
+    return rate("main", rule), rate("burst", rule.burst) if rule.burst else None
+
+
+Charge = tuple[Rule, Rate, Rate | None, int]  # a rule, its rate, its burst's, and the amount
+
+
+class Charges:
+    """What one call asks of one limiter. `sole` and `amount` are set if one meter decides alone.
+
+    `age` gives the time since `set_rules` brought these rules in, or 0.
+    """
+
+    __slots__ = (
+        *("items", "costs", "learns", "age", "exempt", "span", "calendars", "sole", "amount"),
+        "wire",
+    )
+
+    def __init__(
+        self,
+        items: Sequence[Charge],
+        costs: Mapping[str, int],
+        learns: bool,
+        age: Callable[[], int],
+    ) -> None:
+        self.items = items
+        self.costs = costs
+        self.learns = learns
+        self.age = age
+        self.exempt = not any(costs.values())
+        self.span = max((main.window for _, main, _, _ in items), default=SECOND)
+        self.calendars = [rate for item in items for rate in item[1:3] if rate and rate.calendar]
+        self.sole: Rate | None = None
+        self.amount = 0
+        self.wire: bytes | None = None  # the Redis store's encoding, kept for next time
+        if len(items) == 1 and not (learns or self.calendars):
+            _, main, burst, amount = items[0]
+            if amount and burst is None:
+                self.sole, self.amount = main, amount

@@ -1,0 +1,102 @@
+"""What a vendor's reply says about its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from numbers import Real
+from reprlib import repr as brief
+from typing import Any
+
+from .checks import MAX_COUNT, REQUESTS, SECOND, Duration, check_text, duration
+from .errors import LimiterRuleInvalidError
+
+
+@dataclass(frozen=True, init=False)
+class Quota:
+    """One of a vendor's limits, as one reply showed it.
+
+    Args:
+        remaining: What was left after the call, in `unit`.
+        reset_after: Seconds until more is available or, if it `refills`, until it is full.
+        limit: What the quota holds when it is full.
+        window: The seconds over which `limit` is allowed.
+        unit: What is counted, as named in a call's cost.
+        name: Tells this quota from the others of its unit.
+        refills: Whether it comes back gradually, and not all at the reset.
+    """
+
+    remaining: float
+    reset_after: float | None
+    limit: float | None
+    window: float | None
+    unit: str
+    name: str
+    refills: bool
+
+    def __init__(
+        self,
+        remaining: float,
+        reset_after: Duration | None = None,
+        *,
+        limit: float | None = None,
+        window: Duration | None = None,
+        unit: str = REQUESTS,
+        name: str = "",
+        refills: bool = False,
+    ) -> None:
+        check_text(unit, "unit")
+        if not isinstance(name, str):
+            raise LimiterRuleInvalidError(f"name is {brief(name)}: use a str")
+        vars(self).update(
+            remaining=_amount(remaining, "remaining"),
+            reset_after=_seconds(reset_after, "reset_after"),
+            limit=None if limit is None else _amount(limit, "limit"),
+            window=_seconds(window, "window"),
+            unit=unit,
+            name=name,
+            refills=bool(refills),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Feedback:
+    """What one reply said.
+
+    Args:
+        refused: Whether the vendor turned the call away for coming too fast.
+        retry_after: The seconds that it asked callers to stay away.
+        quotas: The limits that it reported.
+    """
+
+    refused: bool
+    retry_after: float | None
+    quotas: tuple[Quota, ...]
+
+    def __init__(
+        self,
+        refused: bool = False,
+        retry_after: Duration | None = None,
+        quotas: Iterable[Quota] = (),
+    ) -> None:
+        listed = tuple(quotas) if isinstance(quotas, Iterable) else (None,)
+        if not all(isinstance(quota, Quota) for quota in listed):
+            raise LimiterRuleInvalidError(f"quotas is {brief(quotas)}: use a list of Quota")
+        vars(self).update(
+            refused=bool(refused), retry_after=_seconds(retry_after, "retry_after"), quotas=listed
+        )
+
+
+Reader = Callable[[Any], Feedback | None]
+
+
+def _amount(value: Any, what: str) -> Any:
+    if isinstance(value, (int, float, Real)) and not isinstance(value, bool):
+        amount = value if isinstance(value, int) else float(value)
+        if 0 <= amount <= MAX_COUNT:
+            return amount
+    raise LimiterRuleInvalidError(f"{what} is {brief(value)}: use a number from 0 to {MAX_COUNT:,}")
+
+
+def _seconds(value: Duration | None, what: str) -> float | None:
+    return None if value is None else duration(value, what) / SECOND

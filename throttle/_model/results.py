@@ -1,0 +1,86 @@
+"""The answers that a limiter gives."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .feedback import Quota
+from .pickles import loads_older_pickles
+from .rule import Rule
+
+
+@dataclass(frozen=True, slots=True)
+class Allowed:
+    """The call may go ahead, and has been counted. Truthy."""
+
+    def __bool__(self) -> Literal[True]:
+        return True
+
+
+@loads_older_pickles
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """The call was refused, and spent nothing. Falsy.
+
+    Attributes:
+        retry_after: Seconds until the same call would pass.
+        rule: The rule with the longest wait, or None if no rule is the cause.
+        name: The name of the limiter that refused, which may be a parent.
+    """
+
+    retry_after: float
+    rule: Rule | None = None
+    name: str | None = field(default=None, compare=False, repr=False)
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+Decision = Allowed | Rejected
+
+
+@dataclass(frozen=True, slots=True)
+class RuleStatus:
+    """One rule's part of a `Status`.
+
+    Attributes:
+        rule: The rule.
+        remaining: What is left now, in the rule's unit, its burst quota included.
+        reset_after: Seconds until all of the quota is back.
+    """
+
+    rule: Rule
+    remaining: int
+    reset_after: float
+
+
+@dataclass(frozen=True, slots=True)
+class Learned:
+    """What a learning limiter now believes about one key.
+
+    Attributes:
+        quotas: The vendor's quotas, less what has been sent since they were reported.
+        rate: The calls a second to which the key is paced, or None.
+    """
+
+    quotas: tuple[Quota, ...]
+    rate: float | None
+
+
+@loads_older_pickles
+@dataclass(frozen=True, slots=True)
+class Status:
+    """One key's standing at one moment.
+
+    Attributes:
+        rules: `rule`, `remaining` and `reset_after` (seconds) for each rule.
+        in_flight: Calls that hold a `max_in_flight` slot, in every process on the store.
+        waiting: Calls in line, in this process.
+        paused_for: Seconds left of a pause, or 0.0.
+        learned: `quotas` and `rate` as now believed, or None if no reply has been heard.
+    """
+
+    rules: tuple[RuleStatus, ...]
+    in_flight: int
+    waiting: int
+    paused_for: float
+    learned: Learned | None = None

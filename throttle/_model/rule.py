@@ -1,0 +1,157 @@
+"""A limit, as the user states it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from reprlib import repr as brief
+from typing import Literal, get_args
+
+from .checks import DAY, REQUESTS, SECOND, Duration, check_choice, check_text, duration, whole
+from .errors import LimiterRuleInvalidError
+
+Algorithm = Literal["sliding_window", "token_bucket", "fixed_window"]
+Period = Literal["second", "minute", "hour", "day", "week", "month"]
+
+PERIODS = {
+    "second": SECOND,
+    "minute": 60 * SECOND,
+    "hour": 3600 * SECOND,
+    "day": DAY,
+    "week": 7 * DAY,
+    "month": 30 * DAY,
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Rule:
+    """At most `max_requests` of `unit` per `window`.
+
+    Args:
+        max_requests: From 1 to 10**12.
+        window: Seconds or a timedelta, from a microsecond to 3,650 days, or "second", "minute",
+            "hour", "day", "week" or "month" (30 days without a zone). Reads back as seconds.
+        algorithm: "sliding_window" (the default), "token_bucket" or "fixed_window".
+        capacity: What a token bucket holds when full; `max_requests` if not given.
+        burst: A separate quota that pays for calls which this rule refuses.
+        unit: What is counted, as named in a call's cost.
+        zone: An IANA time zone. The count then resets on that zone's clock and calendar.
+    """
+
+    max_requests: int
+    window: float
+    algorithm: Algorithm
+    capacity: int | None
+    burst: Rule | None
+    unit: str
+    zone: str | None = None  # The default serves pickles that have no zone.
+
+    def __init__(
+        self,
+        max_requests: int,
+        window: Duration | Period,
+        *,
+        algorithm: Algorithm | None = None,
+        capacity: int | None = None,
+        burst: Rule | str | None = None,
+        unit: str = REQUESTS,
+        zone: str | None = None,
+    ) -> None:
+        max_requests = whole(max_requests, "the count max_requests")
+        named = PERIODS.get(window.strip().lower()) if isinstance(window, str) else None
+        micros = named or duration(window, "window", least=1)
+        if algorithm is None:
+            algorithm = "sliding_window" if zone is None else "fixed_window"
+        check_choice(algorithm, "algorithm", get_args(Algorithm))
+        check_text(unit, "unit")
+        if zone is not None:
+            _check_calendar(zone, algorithm, window, fits=bool(named) or _divides_a_day(micros))
+        if capacity is not None:
+            capacity = whole(capacity, "capacity")
+            if algorithm != "token_bucket":
+                raise LimiterRuleInvalidError(
+                    f"capacity={capacity} means nothing to {algorithm}: "
+                    "drop it, or pass algorithm='token_bucket'"
+                )
+        vars(self).update(
+            max_requests=max_requests,
+            window=micros / SECOND if micros % SECOND else micros // SECOND,
+            algorithm=algorithm,
+            capacity=capacity,
+            burst=None if burst is None else _as_burst(burst, unit),
+            unit=unit,
+            zone=zone,
+        )
+
+    def __repr__(self) -> str:
+        plain = vars(Rule(1, 1)) | ({"algorithm": "fixed_window"} if self.zone else {})
+        options = "".join(
+            f", {name}={getattr(self, name)!r}"
+            for name in ("algorithm", "capacity", "burst", "unit", "zone")
+            if getattr(self, name) != plain[name]
+        )
+        return f"Rule({self.max_requests}, {self._period() or self.window!r}{options})"
+
+    def __str__(self) -> str:
+        zone = f" in {self.zone}" if self.zone else ""
+        return f"{self.max_requests} {self.unit} per {self._period() or f'{self.window} s'}{zone}"
+
+    def _period(self) -> str | None:
+        names = (name for name, micros in PERIODS.items() if micros == self.window * SECOND)
+        return next(names, None) if self.zone else None
+
+
+Rules = Rule | str | Iterable[Rule | str]
+
+
+def as_rules(rules: object, what: str) -> tuple[Rule, ...]:
+    """Return the rules in a Rule, a text, or a list of either."""
+    found: list[object] = []
+    for each in rules if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]:
+        found += _parsed(each) if isinstance(each, str) else [each]
+    checked = tuple(rule for rule in found if isinstance(rule, Rule))
+    if not found or len(checked) < len(found):
+        raise LimiterRuleInvalidError(
+            f"{what} is {brief(rules)}: use a Rule, text such as '10/minute', or a list of them"
+        )
+    return checked
+
+
+@lru_cache(maxsize=1024)  # `rules_of` may give text at every call.
+def _parsed(text: str) -> tuple[Rule, ...]:
+    from .rule_text import parse
+
+    return tuple(Rule(count, window, unit=unit) for count, window, unit in parse(text))
+
+
+def _divides_a_day(micros: int) -> bool:
+    return micros % SECOND == 0 and DAY % micros == 0
+
+
+def _check_calendar(zone: str, algorithm: str, window: object, fits: bool) -> None:
+    from .calendar import zone_named
+
+    zone_named(zone)
+    if algorithm != "fixed_window":
+        raise LimiterRuleInvalidError(
+            f"algorithm={algorithm!r} never resets, so it cannot follow a zone: drop one of them"
+        )
+    if not fits:
+        raise LimiterRuleInvalidError(
+            f"window is {window!r}: with a zone, use whole seconds that divide a day, "
+            f"or one of {', '.join(map(repr, PERIODS))}"
+        )
+
+
+def _as_burst(given: object, unit: str) -> Rule:
+    burst, *others = _parsed(given) if isinstance(given, str) else [given]
+    if others or not isinstance(burst, Rule):
+        raise LimiterRuleInvalidError(f"burst is {given!r}: use a Rule, as in burst=Rule(5, 60)")
+    if burst.burst is not None:
+        raise LimiterRuleInvalidError(f"burst is {burst!r}: drop the burst inside the burst")
+    if burst.unit not in (REQUESTS, unit):
+        raise LimiterRuleInvalidError(
+            f"burst is {burst!r}, but its rule counts {unit!r}: drop the burst's unit"
+        )
+    return burst

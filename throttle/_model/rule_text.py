@@ -1,0 +1,86 @@
+"""Reading rules as people write them: "100/minute", "10 per second; 30k tokens/min"."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from reprlib import repr as brief
+from typing import Any
+
+from .checks import REQUESTS
+from .errors import LimiterRuleInvalidError
+
+MAX_LENGTH = 1000
+
+_SECONDS: dict[str, Any] = {
+    word: seconds
+    for words, seconds in {
+        "ms millisecond milliseconds": Fraction(1, 1000),
+        "s sec secs second seconds": 1,
+        "min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86_400,
+        "w wk wks week weeks": 7 * 86_400,
+        "mo month months": 30 * 86_400,
+        "y yr yrs year years": 360 * 86_400,  # twelve of those months, as in `limits`
+    }.items()
+    for word in words.split()
+}
+_MULTIPLES = {None: 1, "k": 1000, "m": 1_000_000}
+_WORDS_FOR_REQUESTS = (None, "r", "req", "reqs", "request", "call", "calls")
+
+_NUMBER = (
+    r"[1-9][0-9]{0,2}(?P<%(name)s>[,_' ])[0-9]{3}(?:(?P=%(name)s)[0-9]{3})*|[0-9]+(?:\.[0-9]+)?"
+)
+_RULE = re.compile(
+    rf" ?(?P<count>{_NUMBER % {'name': 'count_mark'}}) ?(?:(?P<multiple>[km])(?=\b|per))?"
+    r" ?(?P<unit>[a-z][a-z_-]*?)??"
+    rf" ?(?:/|per) ?(?P<length>{_NUMBER % {'name': 'length_mark'}})? ?(?P<period>[a-z]+) ?"
+    r"(?:[,;|]|$)"
+)
+
+
+def parse(text: str) -> list[tuple[int, float, str]]:
+    """Return the count, the window in seconds and the unit of each rule in `text`."""
+    if len(text) > MAX_LENGTH:
+        raise _refusal(text, f"is over {MAX_LENGTH:,} characters long")
+    plain = unicodedata.normalize("NFKC", text.lstrip("\ufeff")).lower().strip()
+    plain = re.sub(r"(?<=[a-z])\s*\n\s*(?=[0-9])", ";", plain)  # one rule a line
+    plain = " ".join(plain.split())
+    rules: list[tuple[int, float, str]] = []
+    at = 0
+    while at < len(plain) or not rules:
+        found = _RULE.match(plain, at)
+        if found is None:
+            raise _refusal(text, "is not a rule")
+        rules.append(_rule_in(found, text))
+        at = found.end()
+    return rules
+
+
+def _rule_in(found: re.Match[str], text: str) -> tuple[int, float, str]:
+    multiple, unit, period = found["multiple"], found["unit"], found["period"]
+    if period == "m":
+        raise _refusal(text, "could mean minutes or months: write 'min' or 'month'")
+    if period not in _SECONDS:
+        raise _refusal(text, f"has the unknown period {brief(period)}")
+    if unit in _SECONDS or unit == "per":
+        raise _refusal(text, "counts something that reads like a period")
+    if not multiple and "." in found["count"]:
+        raise _refusal(text, "has a point in its count, which could be a fraction or a separator")
+    count = _number(found["count"]) * _MULTIPLES[multiple]
+    if count.denominator != 1:
+        raise _refusal(text, "has a count that is not whole")
+    window = _number(found["length"] or "1") * _SECONDS[period]
+    seconds = int(window) if window.denominator == 1 or window > 2**53 else float(window)
+    return int(count), seconds, REQUESTS if unit in _WORDS_FOR_REQUESTS else unit
+
+
+def _number(text: str) -> Fraction:
+    return Fraction(re.sub(r"[,_' ]", "", text))
+
+
+def _refusal(text: str, reason: str) -> LimiterRuleInvalidError:
+    return LimiterRuleInvalidError(
+        f"{brief(text)} {reason}. The forms are '100/minute', '10 per second; 500/h', '5/10s' "
+        "and '30k tokens/min', with ms, s, min, h, day, week, month or year"
+    )

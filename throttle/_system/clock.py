@@ -1,0 +1,180 @@
+"""Reading time as whole microseconds, and sleeping by it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from types import BuiltinFunctionType
+from typing import Protocol, TypeVar
+
+from .._model.checks import SECOND, instant
+from .._model.errors import LimiterRuleInvalidError
+from .locks import Guarded
+from .sleepers import Sleeper
+
+T = TypeVar("T")
+
+# Real seconds.
+STANDSTILL = 2.0  # without a clock moving means that nobody is going to move it
+_WATCH_CLOCK = 0.02  # between looks at a clock that may jump
+_LONGEST_SLEEP = 3.0  # after which a freeze that began meanwhile is noticed
+
+_OFFSET_TOLERANCE = 2000  # microseconds; more than reading two clocks in turn should differ by
+
+
+class Clock(Protocol):
+    """A source of time. Wherever one is taken, a function such as `time.time` does too."""
+
+    def now(self) -> float:
+        """Return the time in seconds, from any fixed origin."""
+
+
+ClockLike = Clock | Callable[[], float]
+
+
+def wall_micros() -> int:
+    """Read the time of day."""
+    # Rounded, because freezegun derives time_ns from a float.
+    return (_read_from_depth(time.time_ns) + 500) // 1000
+
+
+def _monotonic_micros() -> int:
+    return _read_from_depth(time.monotonic_ns) // 1000
+
+
+def real_seconds(_read: Callable[[], float] = time.monotonic) -> float:
+    """Read a clock that runs on under freezegun, which does not patch default arguments."""
+    return _read()
+
+
+def _is_frozen() -> bool:
+    return type(time.monotonic_ns) is not BuiltinFunctionType
+
+
+def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
+    # freezegun gives real time if one of the five nearest frames is from a module whose name
+    # starts like one it ignores ("gi", "queue", "threading"). So all five must be ours.
+    return _read_from_depth(read, frames - 1) if frames else read()
+
+
+class Timeline:
+    """A clock with its backward steps taken out. The owner's lock guards it.
+
+    `native` is the real `time.monotonic_ns` for as long as nothing else has been read. That never
+    steps back, so while it is not patched it can be read with no bookkeeping.
+    """
+
+    __slots__ = ("native", "_read", "_offset", "_latest", "_to_unix")
+
+    def __init__(self, clock: ClockLike | None) -> None:
+        self.native = time.monotonic_ns if clock is None and not _is_frozen() else None
+        self._read = _monotonic_micros if clock is None else reader_of(clock)
+        self._offset = self._to_unix = 0
+        self._latest = -(SECOND**4)
+
+    def now(self) -> int:
+        """Read the clock once, in microseconds."""
+        if native := self.native:
+            if native is time.monotonic_ns:
+                return native() // 1000
+            self._latest, self.native = native() // 1000, None
+        now = self._read() + self._offset
+        if now < self._latest:
+            self._offset += self._latest - now
+            return self._latest
+        self._latest = now
+        return now
+
+    def unix_offset(self) -> int:
+        """Return what to add to a reading to get Unix time. An injected clock gives that."""
+        if self._read is not _monotonic_micros:
+            return -self._offset
+        # A steady offset keeps a boundary in one place; erring low makes it late, never early.
+        measured = wall_micros() - self.now()
+        if not 0 <= self._to_unix - measured <= _OFFSET_TOLERANCE:
+            self._to_unix = measured
+        return self._to_unix
+
+
+class WaitClock(Guarded):
+    """The clock that a limiter's waits are timed by, in microseconds."""
+
+    def __init__(self, clock: ClockLike | None) -> None:
+        super().__init__()
+        self._clock = clock
+        self._timeline = Timeline(clock)
+        self._watch = _WATCH_CLOCK
+        self._reading = 0  # the latest that anyone slept at
+        self._still_since = self._slept_until = 0.0
+
+    def now(self) -> int:
+        """Read the clock."""
+        with self.lock:
+            return self._timeline.now()
+
+    async def sleep(self, sleeper: Sleeper, now: int, nap: float, needs_time: bool) -> int:
+        """Sleep from the reading `now`, for `nap` real seconds at most. Return the next reading.
+
+        `needs_time` says that the caller waits for this clock, and not only for other calls.
+        """
+        may_jump = _is_frozen() if self._clock is None else self._clock is not real_seconds
+        nap = min(nap, self._watch if may_jump else _LONGEST_SLEEP)
+        began = real_seconds()
+        if now != self._reading or began > self._slept_until + STANDSTILL / 4:
+            self._reading, self._still_since = now, began
+        self._slept_until = began + nap
+        await sleeper.sleep(nap)
+        later = self.now()
+        if sleeper.woken or not needs_time:
+            self._still_since = real_seconds()
+        elif may_jump:  # One that keeps pace with sleep is looked at less and less often.
+            keeps_pace = nap / 2 < (later - now) / SECOND < 2 * nap
+            self._watch = min(2 * self._watch, _LONGEST_SLEEP) if keeps_pace else _WATCH_CLOCK
+        return later
+
+    def stands_still(self, now: int) -> bool:
+        """Say whether callers have long been sleeping at this reading, with no news."""
+        real = real_seconds()
+        is_current = now == self._reading and real <= self._slept_until + STANDSTILL / 4
+        return is_current and real - self._still_since >= STANDSTILL
+
+    def is_stopped(self, now: int, is_async: bool) -> bool:
+        """Say whether a test has stopped a clock that should run by itself."""
+        module = getattr(self._clock, "__module__", "time")
+        # Under freezegun a task waits for a tick, as asyncio.sleep would.
+        runs_by_itself = module in ("time", "freezegun.api") and not (is_async and _is_frozen())
+        return runs_by_itself and self.stands_still(now)
+
+    async def skip(
+        self, sleeper: Sleeper, now: int, wait: int, is_exact: bool, has_followed: bool
+    ) -> bool:
+        """Move the clock by `wait` in place of sleeping, if it is a clock that can be moved.
+
+        `has_followed` says that the caller was behind others, who have only just been admitted.
+        """
+        return False
+
+
+class MovableClock:
+    """The base of the clocks for tests. They bring their own way to read and to wait."""
+
+    def __init__(self, read: Callable[[], int], waits: WaitClock) -> None:
+        self._read = read
+        self._waits = waits
+
+
+def reader_of(clock: ClockLike) -> Callable[[], int]:
+    """Return a function that reads `clock` in microseconds."""
+    if isinstance(clock, MovableClock):
+        return clock._read
+    read = getattr(clock, "now", clock)
+    if not callable(read) or isinstance(clock, type):
+        raise LimiterRuleInvalidError(
+            f"clock is {clock!r}: use an object with now(), or a function, that returns seconds"
+        )
+    return lambda: instant(_read_from_depth(read), "the clock's time")
+
+
+def wait_clock_of(clock: ClockLike | None) -> WaitClock:
+    """Return what times waits by `clock`, or by the default one."""
+    return clock._waits if isinstance(clock, MovableClock) else WaitClock(clock)

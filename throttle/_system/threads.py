@@ -1,0 +1,131 @@
+"""Threads that exist only while they have work, and never keep the interpreter from exiting."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .clock import real_seconds
+from .locks import Guarded
+from .sleepers import ThreadSleeper
+
+T = TypeVar("T")
+
+_IDLE = 1.0  # seconds without work, after which a thread ends
+_FEW_HUNG = 8
+
+
+class Worker(Guarded):
+    """Runs `step` over and over. A step gives the seconds to the next, or None for no work."""
+
+    def __init__(self, step: Callable[[], float | None], name: str) -> None:
+        super().__init__()
+        self._step = step
+        self._name = name
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.is_busy = False  # whether it is napping towards another step
+        self._sleeper: ThreadSleeper | None = None  # that of the thread in charge
+
+    def wake(self) -> None:
+        """Have a step run soon. Call it outside any lock."""
+        sleeper = None
+        try:
+            with self.lock:
+                if self._sleeper is not None:
+                    self._sleeper.wake()
+                    return
+                self._sleeper = sleeper = ThreadSleeper()
+            threading.Thread(target=self._run, args=[sleeper], name=self._name, daemon=True).start()
+        except BaseException as error:
+            if sleeper is self._sleeper:
+                self._sleeper = None
+            if "interpreter shutdown" not in str(error):
+                raise
+            while self._step() == 0:  # Python starts no more threads, so this one must serve.
+                pass
+
+    def _run(self, sleeper: ThreadSleeper) -> None:
+        try:
+            while self._sleeper is sleeper:
+                sleeper.woken = self.is_busy = False
+                nap = self._step()
+                self.is_busy = nap is not None
+                if nap is None:
+                    self._idle(sleeper)
+                elif nap > 0:
+                    sleeper.block(nap)
+        finally:
+            if self._sleeper is sleeper:
+                self._sleeper = None
+
+    def _idle(self, sleeper: ThreadSleeper) -> None:
+        until = real_seconds() + _IDLE
+        while not sleeper.woken and (left := until - real_seconds()) > 0:
+            sleeper.block(left)
+        with self.lock:
+            if not sleeper.woken and self._sleeper is sleeper:
+                self._sleeper = None
+
+
+class Errands:
+    """Runs work that may hang in another thread, so that its caller can stop waiting.
+
+    One caller uses it at a time. A thread that hangs is left behind, and the next errand gets
+    a new one.
+    """
+
+    def __init__(self, timeout: float, timed_out: Callable[[str], Exception]) -> None:
+        self._timeout = timeout
+        self._timed_out = timed_out
+        self._hung: set[object] = set()
+        self._hung_at = 0.0
+        self._hire()
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Return what `work` does, or raise `timed_out` after `timeout` seconds."""
+        timeout = self._timeout
+        # A long outage leaves threads behind ever more slowly.
+        if real_seconds() < self._hung_at + timeout * (len(self._hung) // _FEW_HUNG):
+            raise self._timed_out(f"{len(self._hung)} earlier requests are still unanswered")
+        outcome: list[tuple[Any, BaseException | None]] = []
+        sleeper, hung = ThreadSleeper(), self._hung
+
+        def errand() -> None:
+            try:
+                outcome.append((work(), None))
+            except BaseException as error:
+                outcome.append((None, error))
+            hung.discard(sleeper)
+            sleeper.nudge()
+
+        try:
+            self._errands.append(errand)
+            self._worker.wake()
+            deadline = real_seconds() + timeout
+            while not outcome and (left := deadline - real_seconds()) > 0:
+                sleeper.block(left)
+        finally:
+            if not outcome:
+                self._errands.clear()
+                self._hire()
+        if not outcome:
+            hung.add(sleeper)
+            self._hung_at = real_seconds()
+            raise self._timed_out(f"no answer in {timeout} s")
+        result, error = outcome[0]
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def _hire(self) -> None:
+        errands: deque[Callable[[], None]] = deque()
+
+        def step() -> None:
+            while errands:
+                errands.popleft()()
+
+        self._errands, self._worker = errands, Worker(step, "throttle-errand")

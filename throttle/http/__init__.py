@@ -1,0 +1,79 @@
+"""Reading what an HTTP reply says about the vendor's limits."""
+
+from __future__ import annotations
+
+from .._model.checks import MAX_COUNT, SECOND, Duration, duration
+from .._model.feedback import Feedback, Quota
+from ._quotas import Report, reports_in
+from ._refusals import asked_wait, hinted_wait, is_final, is_refusal
+from ._replies import reply_in
+
+__all__ = ["feedback", "retry_after"]
+
+_MOST_QUOTAS = 8
+
+
+def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
+    """Return what a reply says about the limit. This is the reader of `learn=True`.
+
+    It gives None where there is nothing to learn: for what is no reply, a server's error, and a
+    refusal that waiting will not end, such as "out of credit".
+
+    Args:
+        outcome: A response or an exception from requests, httpx, httpx2, aiohttp, urllib,
+            botocore, stripe or googleapiclient, or an error with a `.response`.
+        max_pause: The most seconds that any wait, reset or window is taken to be.
+    """
+    longest = duration(max_pause, "max_pause") / SECOND
+    reply = reply_in(outcome)
+    if reply is None or is_final(reply):
+        return None
+    reports = reports_in(reply)
+    refused = is_refusal(reply, reports)
+    if reply.status >= 500 and not refused:
+        return None
+    usable = [each for each in reports if each.remaining is not None and each.limit != 0]
+    if len(usable) > _MOST_QUOTAS:
+        usable = sorted(usable, key=lambda each: each.remaining or 0)[:_MOST_QUOTAS]
+    wait = (asked_wait(reply) or hinted_wait(reply, reports)) if refused else None
+    quotas = [_quota(report, longest) for report in usable]
+    return Feedback(refused, min(wait, longest) if wait else None, quotas)
+
+
+def retry_after(
+    outcome: object, *, default: Duration | None = 1.0, max_pause: Duration = 3600
+) -> float | None:
+    """Return the seconds that a server asks us to stay away, or None. Made for `pause_on=`.
+
+    Args:
+        outcome: As for `feedback`. Anything else gives None.
+        default: The seconds for a 429 with no usable hint.
+        max_pause: The most seconds to return.
+    """
+    longest = duration(max_pause, "max_pause") / SECOND
+    fallback = None if default is None else duration(default, "default") / SECOND
+    reply = reply_in(outcome)
+    if reply is None:
+        return None
+    # On a redirect or a 202, Retry-After is about that one resource and not about the quota.
+    seconds = asked_wait(reply) if reply.status >= 400 else None
+    if not seconds:
+        spent = [report for report in reports_in(reply) if report.is_spent(reply.status == 429)]
+        seconds = max((report.until_next_call() for report in spent), default=seconds)
+    if reply.status == 429 and not seconds:
+        seconds = fallback
+    return None if seconds is None else min(seconds, longest)
+
+
+def _quota(report: Report, longest: float) -> Quota:
+    reset, window = report.reset_after, report.window
+    return Quota(
+        min(report.remaining or 0, MAX_COUNT),
+        None if reset is None else min(reset, longest),
+        limit=report.limit and min(report.limit, MAX_COUNT),
+        # A window stands in for a missing reset, and so must not be longer than a pause then.
+        window=min(window, longest if reset is None else 366 * 86_400) if window else None,
+        unit=report.unit,
+        name=report.name,
+        refills=report.refills,
+    )

@@ -1,0 +1,204 @@
+"""The quotas that a reply reports, in each vendor's dialect."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+from .._model.checks import REQUESTS
+from ._replies import Reply
+from ._values import duration_in, moment_in, number_in
+
+_LONGEST_NAME = 64
+_MOST_ITEMS = 16
+_STRAVA_WINDOWS = (900, 86_400)  # which follow the UTC clock
+_SHOPIFY_DRAINS_IN = 20  # seconds, on every plan
+
+# Most dialects are a prefix, and then a role with a qualifier before or after it.
+_PREFIX = re.compile(r"(?!(?:x-)?beta-)(.*?rate-?limit|x-(?:user|app)-limit-24hour)(?:-(.*))?")
+_ROLE = re.compile(
+    r"(?:^|-)(reset-after|interval-milliseconds|limit|max|remaining|reset|used|usage|observed"
+    r"|period|name|bucket|resource)(?:-|$)"
+)
+_SYNONYMS = {"max": "limit", "usage": "used", "bucket": "name", "resource": "name"}
+_ITEM = re.compile(r'(?:"(?:[^"\\]|\\.)*+"?|[^,"])++')  # possessive, so that it never backtracks
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"?')
+_PAIR = re.compile(r"\b([a-z]++)=([^;,\s]*)")
+
+
+@dataclass(slots=True)
+class Report:
+    """One quota as a reply gave it. `is_silent` says that it did not mention what remains."""
+
+    remaining: float | None
+    reset_after: float | None = None
+    limit: float | None = None
+    window: float | None = None
+    unit: str = REQUESTS
+    name: str = ""
+    refills: bool = False
+    is_silent: bool = False
+
+    def is_spent(self, is_refused: bool) -> bool:
+        """Say whether nothing is left until a known time."""
+        is_empty = self.remaining == 0 or (is_refused and self.is_silent)
+        return is_empty and self.reset_after is not None
+
+    def until_next_call(self) -> float:
+        """Return the seconds until a spent quota has something again."""
+        return (self.reset_after or 0.0) / (max(self.limit or 1, 1) if self.refills else 1)
+
+
+def reports_in(reply: Reply) -> list[Report]:
+    """Return the reply's quotas, one for each name and unit."""
+    if reply.status < 400 and number_in(reply.first("age")):  # It comes from a cache.
+        return []
+    by_name: dict[tuple[str, str], Report] = {}
+    for report in (*_in_families(reply), *_in_ietf_fields(reply), *_from_shopify(reply)):
+        report.name = report.name[:_LONGEST_NAME]
+        known = by_name.setdefault((report.name, report.unit), report)
+        if _tightness(report) > _tightness(known):
+            by_name[report.name, report.unit] = report
+    return list(by_name.values())
+
+
+def _tightness(report: Report) -> tuple[float, ...]:
+    remaining = report.remaining
+    return remaining is not None, -(remaining or 0), report.reset_after or -1
+
+
+@lru_cache(maxsize=1024)
+def _place_of(header: str) -> tuple[str, str, str] | None:
+    """Return the prefix, the qualifier and the role in a header's name."""
+    found = _PREFIX.fullmatch(header)
+    if not found or header in ("ratelimit", "ratelimit-policy") or not header.isprintable():
+        return None
+    prefix, rest = found[1], found[2] or ""
+    role = _ROLE.search(rest)
+    if role is None:
+        return prefix, rest, "limit"
+    qualifier = f"{rest[: role.start()]}-{rest[role.end() :]}".strip("-")
+    return prefix, qualifier, _SYNONYMS.get(role[1], role[1])
+
+
+def _in_families(reply: Reply) -> Iterator[Report]:
+    families: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for header in reply.headers:
+        if place := _place_of(header):
+            families.setdefault(place[:2], {})[place[2]] = reply.values(header)
+    for (prefix, qualifier), roles in families.items():
+        if "remaining=" in "".join(roles.get("limit", ())):  # Zendesk's limit for one endpoint
+            pairs = dict(_PAIR.findall(roles["limit"][0]))
+            parts = {"limit": "total", "remaining": "remaining", "reset": "resets"}
+            roles = {role: [pairs.get(spelling, "")] for role, spelling in parts.items()}
+        counted = roles.get("remaining") or roles.get("used") or roles.get("reset") or []
+        for index in range(len(counted or roles.get("reset-after", ()))):
+            report = _from_family(reply, prefix, qualifier, roles, index)
+            if "used" in roles and len(counted) == len(_STRAVA_WINDOWS) and "reset" not in roles:
+                report.window = window = _STRAVA_WINDOWS[index]
+                report.reset_after = window - reply.now % window
+            yield report
+
+
+def _from_family(
+    reply: Reply, prefix: str, qualifier: str, roles: dict[str, list[str]], index: int
+) -> Report:
+    def text(role: str) -> str:
+        values = roles.get(role, ())
+        return values[min(index, len(values) - 1)] if values else ""
+
+    def amount(role: str) -> float | None:
+        return number_in(text(role).partition(";")[0]) if role in roles else None
+
+    limit, remaining, used, observed = map(amount, ("limit", "remaining", "used", "observed"))
+    if "remaining" not in roles and limit and used is not None:
+        remaining = max(0.0, limit - used)
+    elif remaining and observed is not None:  # GitLab scales its Limit to a minute.
+        limit = remaining + observed
+    elif "limit" not in roles and remaining is not None and used is not None:
+        limit = remaining + used
+
+    # A delay is better than a moment, which is measured against a Date in whole seconds.
+    reset = text("reset-after") or text("reset")
+    moment, spelt_out = moment_in(reset), duration_in(reset)
+    reset_after = number_in(reset) if spelt_out is None else spelt_out
+    if moment is not None:
+        reset_after = max(0.0, moment - reply.now)
+
+    milliseconds = amount("interval-milliseconds")
+    window = amount("period") or (milliseconds and milliseconds / 1000)
+    if "24hour" in prefix or qualifier == "daily":
+        window = 86_400
+    policies = [*roles.get("limit", ()), *reply.values("ratelimit-policy")]
+    window = window or _window_of(limit, policies)
+
+    scope, is_tokens, _ = qualifier.partition("tokens")
+    unit = (qualifier if scope in ("input-", "output-") else "tokens") if is_tokens else REQUESTS
+    owner = prefix if "24hour" in prefix or "read" in prefix else ""
+    labels = (owner, qualifier.removesuffix(unit).strip("-"), text("name"), str(index or ""))
+    refills = spelt_out is not None or prefix.startswith("anthropic")
+    name = " ".join(filter(None, labels))
+    is_silent = "remaining" not in roles and remaining is None
+    return Report(remaining, reset_after, limit, window, unit, name, refills, is_silent)
+
+
+def _window_of(limit: float | None, policies: list[str]) -> float | None:
+    """Find the window in items such as `100;w=10`."""
+    for policy in policies:
+        if ";" in policy and number_in(policy.partition(";")[0]) == limit:
+            return number_in(dict(_PAIR.findall(policy)).get("w", ""))
+    return None
+
+
+def _in_ietf_fields(reply: Reply) -> Iterator[Report]:
+    """Read `limit=9, remaining=0, reset=5`, or a list of `"name";r=0;t=5`, or of a= and w=."""
+    items = _items(reply, "ratelimit")
+    policies = dict(_items(reply, "ratelimit-policy")) if items else {}
+    loose: dict[str, str] = {}
+    for name, pairs in items:
+        policy = policies.get(name, {})
+        if "r" not in pairs and "a" not in pairs:
+            loose |= pairs
+        elif policy.get("qu") != "concurrent-requests":
+            left, reset = ("r", "t") if "r" in pairs else ("a", "w")
+            numbers = (pairs[left], pairs.get(reset, ""), policy.get("q", ""), policy.get("w", ""))
+            remaining, reset_after, limit, window = map(number_in, numbers)
+            unit = "content-bytes" if policy.get("qu") == "content-bytes" else REQUESTS
+            yield Report(remaining, reset_after, limit, window, unit, name)
+    if "remaining" in loose or "reset" in loose:
+        spellings = ("remaining", "reset", "limit")
+        remaining, reset_after, limit = (number_in(loose.get(each, "")) for each in spellings)
+        window = _window_of(limit, reply.values("ratelimit-policy"))
+        yield Report(remaining, reset_after, limit, window, is_silent="remaining" not in loose)
+
+
+def _items(reply: Reply, header: str) -> list[tuple[str, dict[str, str]]]:
+    """Return the name and the parameters of each item in a structured list."""
+    items = []
+    found = (
+        item[0].strip() for line in reply.headers.get(header, ()) for item in _ITEM.finditer(line)
+    )
+    for item in islice(found, _MOST_ITEMS):
+        quoted = _QUOTED.match(item)  # A quoted name may hold anything.
+        name, rest = (quoted[1], item[quoted.end() :]) if quoted else (item.partition(";")[0], item)
+        items.append((name, {key: value.strip('"') for key, value in _PAIR.findall(rest)}))
+    return items
+
+
+def _from_shopify(reply: Reply) -> Iterator[Report]:
+    used, _, size = map(number_in, reply.first("x-shopify-shop-api-call-limit").partition("/"))
+    if used is not None and size:
+        reset_after = _SHOPIFY_DRAINS_IN * min(1.0, used / size)
+        yield Report(max(0.0, size - used), reset_after, size, refills=True)
+    if '"throttleStatus"' in reply.body:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            status = json.loads(reply.body)["extensions"]["cost"]["throttleStatus"]
+            names = ("currentlyAvailable", "maximumAvailable", "restoreRate")
+            left, size, rate = (number_in(str(status[name])) for name in names)
+            if left is not None and size and rate:
+                yield Report(left, max(0.0, size - left) / rate, size, unit="points", refills=True)

@@ -1,0 +1,93 @@
+"""Finding the status, headers and body in what an HTTP client or an SDK returns or raises."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+from .._system.process import raise_if_from_signal
+from ._values import date_in
+
+_LONGEST_HEADER = 2048
+_MOST_HEADERS = 500
+_MOST_VALUES = 16
+LONGEST_BODY = 65_536
+
+_BODIES = ("_content", "_body", "content", "http_body", "text")
+_COMMA = re.compile(r"(?<!day)(?<!mon|tue|wed|thu|fri|sat|sun),", re.IGNORECASE)
+
+
+class Reply:
+    """Header names are in lower case. `body` is empty unless the client has read it already."""
+
+    def __init__(self, status: int, fields: Any, holder: object) -> None:
+        self.status = status
+        self.headers: dict[str, list[str]] = {}
+        self._holder = holder
+        for name, value in islice(fields.items() if fields else (), _MOST_HEADERS):
+            if _may_matter(name) and len(text := str(value).strip()) <= _LONGEST_HEADER:
+                self.headers.setdefault(name.lower(), []).append(text)
+
+    def values(self, name: str) -> list[str]:
+        """Return a header's values, whether it was repeated or joined with commas."""
+        lines = self.headers.get(name)
+        if not lines:
+            return []
+        return [part.strip() for line in lines for part in _COMMA.split(line)][:_MOST_VALUES]
+
+    def first(self, name: str) -> str:
+        """Return a header's first value, or ""."""
+        return next(iter(self.values(name)), "")
+
+    @cached_property
+    def now(self) -> float:
+        """The server's time, against which moments are measured."""
+        date = date_in(self.first("date"))
+        return time.time() if date is None else date
+
+    @cached_property
+    def body(self) -> str:
+        """The start of the body. Looking never reads from the network, so streams stay whole."""
+        if isinstance(self._holder, dict):  # botocore's, which has been parsed
+            return str(self._holder.get("Error", ""))[:LONGEST_BODY]
+        found = getattr(self._holder, "__dict__", {})
+        for body in (found.get(name) for name in _BODIES):
+            if isinstance(body, (bytes, str)):
+                start = body[:LONGEST_BODY]
+                return start if isinstance(start, str) else start.decode("utf-8", "replace")
+        return ""
+
+
+def reply_in(outcome: Any) -> Reply | None:
+    """Return the reply that `outcome` is or has."""
+    for is_inner in (False, True):
+        try:
+            holder = outcome.response if is_inner else outcome
+            for status, fields in _candidates(holder):
+                if isinstance(status, int) and (fields is None or hasattr(fields, "items")):
+                    return Reply(status, fields, holder)
+        except (
+            Exception
+        ) as error:  # The outcome is any object at all, and its properties may raise.
+            if not isinstance(error, AttributeError):
+                raise_if_from_signal(error)
+    return None
+
+
+def _candidates(holder: Any) -> Iterator[tuple[object, Any]]:
+    if isinstance(holder, dict) and "ResponseMetadata" in holder:  # botocore
+        metadata = holder["ResponseMetadata"]
+        yield metadata["HTTPStatusCode"], metadata.get("HTTPHeaders")
+    if isinstance(holder, Exception) and hasattr(holder, "resp"):  # googleapiclient
+        yield holder.resp.status, holder.resp
+    for name in ("status_code", "status", "http_status"):
+        yield getattr(holder, name, None), holder.headers
+
+
+@lru_cache(maxsize=1024)
+def _may_matter(name: str) -> bool:
+    return len(name) < 100 and bool(re.search("limit|retry|^date$|^age$|errortype", name.lower()))

@@ -1,0 +1,60 @@
+"""Numbers, durations and moments as headers spell them. Whatever is malformed gives None."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_IS_NUMBER = re.compile(_NUMBER).fullmatch
+_DURATION_PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
+_IS_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+").fullmatch
+_LONGEST = 64
+
+# A reset is a delay, an epoch time in seconds or one in milliseconds. Its size tells which.
+_LEAST_EPOCH_SECONDS = 1e9
+_LEAST_EPOCH_MILLISECONDS = 1e12
+
+
+def number_in(text: str) -> float | None:
+    """Read a number that is not negative."""
+    if not _IS_NUMBER(text):
+        return None
+    return number if math.isfinite(number := float(text)) else None
+
+
+def duration_in(text: str) -> float | None:
+    """Read a duration such as 6m0.5s, in seconds."""
+    if len(text) > _LONGEST or not _IS_DURATION(text):
+        return None
+    return sum(float(size) * _UNITS[unit] for size, unit in _DURATION_PART.findall(text))
+
+
+def date_in(text: str) -> float | None:
+    """Read an HTTP or RFC 3339 date as an epoch time."""
+    return _date_in(text) if ":" in text and len(text) <= _LONGEST else None
+
+
+def moment_in(text: str) -> float | None:
+    """Read a date, or a number that is large enough to be one, as an epoch time."""
+    number = number_in(text)
+    if number is None:
+        return date_in(text)
+    if number < _LEAST_EPOCH_SECONDS:
+        return None
+    return number / 1000 if number >= _LEAST_EPOCH_MILLISECONDS else number
+
+
+@lru_cache(maxsize=64)
+def _date_in(text: str) -> float | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        try:
+            moment = parse(text)
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        except (ValueError, OverflowError, IndexError):
+            continue
+    return None

@@ -1,0 +1,118 @@
+"""What a limiter needs of a store."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, Self
+
+from .._model.charges import Charges
+from .._model.operations import Operation, Receipt, Verdict
+from .._system.clock import ClockLike
+from .._system.sleepers import Sleeper
+
+OnStoreError = Literal["raise", "allow", "local"]
+OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the store failed
+
+# An operation, and the account that it is for. Parts that go together are all takes, or none.
+Part = tuple["Accounts", Hashable, Operation]
+
+
+class Accounts(ABC):
+    """One limiter's accounts in a store."""
+
+    clock: ClockLike | None  # what waits are timed by; None is the default clock
+    is_shared = False  # whether other processes use them, through I/O
+    is_held: Callable[[], bool]  # whether this thread is in the middle of changing them
+
+    @abstractmethod
+    def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
+        """Admit a call that has no end. Without `explain`, a refusal need not have its wait."""
+
+    @abstractmethod
+    def apply(self, key: Hashable, operation: Operation) -> Any:
+        """Run one operation atomically, and return what it gives."""
+
+    @abstractmethod
+    async def run(
+        self, parts: Sequence[Part], is_async: bool, meanwhile: Callable[[], None] | None = None
+    ) -> Sequence[Any]:
+        """Run operations on accounts of one group, and return what each gives.
+
+        Takes pass together or not at all. `meanwhile` is called once nothing can overtake them.
+        """
+
+    @abstractmethod
+    def post(self, parts: Sequence[Part]) -> None:
+        """Have operations run before any later ones, without waiting for them."""
+
+    @abstractmethod
+    def reset_all(self) -> None:
+        """Reset every key."""
+
+    def group_of(self, key: Hashable) -> Hashable:
+        """Return what is equal for accounts that can be changed in one atomic step."""
+        return None
+
+    def issuer_of(self, receipt: Receipt) -> Accounts:
+        """Return the accounts that gave `receipt`, and so must hear how its call ends."""
+        return self
+
+    def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:  # noqa: B027
+        """Wake `sleeper` when another process may have made room; `closely`, without delay."""
+
+    def unwatch(self, key: Hashable, sleeper: Sleeper) -> None:  # noqa: B027
+        """Undo `watch`."""
+
+
+class Store(ABC):
+    """Holds accounts by limiter name. Stores that are equal hold the same ones."""
+
+    _is_shared = False
+
+    @abstractmethod
+    def _open(
+        self, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
+    ) -> Accounts: ...
+
+    def _check_key(self, key: Hashable) -> None:
+        check_hashable(key)
+
+    def close(self) -> None:  # noqa: B027
+        """Deliver what is on its way, and close the connections. Later use opens them again."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+# A store's public face has nothing for the engine on it, so the engine comes in by these.
+
+
+def open_accounts(
+    store: Store, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
+) -> Accounts:
+    """Return a limiter's accounts, without doing I/O."""
+    return store._open(name, clock, mode, on_failure)
+
+
+def is_shared(store: Store | None) -> bool:
+    """Say whether other processes can use `store`."""
+    return store is not None and store._is_shared
+
+
+def key_check_of(store: Store | None) -> Callable[[Hashable], None]:
+    """Return a function that refuses a key which `store` cannot hold, without showing it."""
+    return store._check_key if store and store._is_shared else check_hashable
+
+
+def check_hashable(key: Hashable) -> None:
+    """Refuse a key that a dict cannot hold, without showing it."""
+    try:
+        hash(key)
+    except TypeError:
+        raise TypeError(
+            f"the key is an unhashable {type(key).__name__}: use a str, an int or a tuple of them"
+        ) from None

@@ -1,0 +1,38 @@
+"""The digest under which a shared store files a key. It is part of the stored formats."""
+
+from enum import Enum
+from hashlib import blake2b
+from uuid import UUID
+
+from .base import check_hashable
+
+
+def digest_of(key: object) -> bytes:
+    """Return 16 bytes that are the same for equal keys, in every process."""
+    return blake2b(_encode(key), digest_size=16).digest()
+
+
+def _encode(key: object) -> bytes:
+    # Whatever is one key in a dict is one here: True and 1, a StrEnum member and its value.
+    if isinstance(key, str):
+        tag, body = b"s", key.encode("utf-8", "surrogatepass")
+    elif key is None:
+        tag, body = b"n", b""
+    elif isinstance(key, int):
+        tag, body = b"i", b"%x" % int(key)
+    elif isinstance(key, bytes):
+        tag, body = b"b", key
+    elif isinstance(key, tuple):
+        tag, body = b"t", b"".join(map(_encode, key))
+    elif isinstance(key, UUID):
+        tag, body = b"u", key.bytes
+    elif isinstance(key, Enum):
+        # No module: a script is __main__ to itself and __mp_main__ to its workers.
+        tag, body = b"e", f"{type(key).__qualname__}.{key.name or key.value}".encode()
+    else:
+        check_hashable(key)
+        raise TypeError(
+            f"the key has a {type(key).__name__} in it, which other processes cannot recognise: "
+            "use a str, bytes, int, None, UUID, Enum or a tuple of them"
+        )
+    return b"%b%d:%b" % (tag, len(body), body)

@@ -1,0 +1,170 @@
+"""What travels to a shared store, and what carries it there."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._model.checks import SECOND
+from .._model.errors import ThrottleError
+from .._model.operations import Ending, Finish, Operation, Pause, Receipt, Renew, Take, undoing
+from .._system.clock import real_seconds
+from .._system.process import random_id
+from .._system.sleepers import Sleeper
+from .._system.threads import Errands
+
+MEMORY = 120 * SECOND  # for which an account knows the letters that it must not run twice
+
+
+class Address(NamedTuple):
+    """One account. `read_clock` is the limiter's own clock, if it has one."""
+
+    id: bytes
+    name: str
+    read_clock: Callable[[], int] | None
+
+
+class BadRecord(ThrottleError):
+    """One account cannot be read. The store itself is well."""
+
+
+class Letter:
+    """Operations that the store runs in one step, and their answers.
+
+    A letter gets its `serial` when it first leaves, and keeps it. An account that has run a
+    letter which `must_not_repeat` ignores any from the same outbox with that serial or a lower
+    one. That disposes of both a second copy and a take that arrives after its cancellation.
+    """
+
+    __slots__ = (
+        *("parts", "serial", "answers", "error", "is_done", "sleeper", "is_abandoned"),
+        *("_written", "_doubted"),
+    )
+
+    def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
+        self.parts = parts
+        self.serial = 0
+        self.answers: Sequence[Any] = ()
+        self.error: Exception | None = None
+        self.is_done = self.is_abandoned = False
+        self.sleeper: Sleeper | None = None
+        self._written = real_seconds()
+        self._doubted = 0.0
+
+    @property
+    def must_not_repeat(self) -> bool:
+        return any(
+            type(each) is Finish
+            and (each.changes or each.feedback or each.ending == Ending.CANCELLED)
+            for _, each in self.parts
+        )
+
+    @property
+    def must_arrive(self) -> bool:
+        """Whether it is to be kept and sent again if it fails."""
+        first = self.parts[0][1]
+        return (
+            isinstance(first, Finish)
+            or (isinstance(first, Pause) and first.length is not None)
+            or (isinstance(first, Renew) and not first.is_routine)
+        )
+
+    def doubt(self) -> None:
+        """Note that it may have run, although no answer came."""
+        self._doubted = self._doubted or real_seconds()
+
+    def undoing(self) -> Letter | None:
+        """Return the letter that cancels this one's takes, as far as they are known."""
+        answers = self.answers or [None] * len(self.parts)
+        parts = [
+            (address, undoing(take, answer if isinstance(answer, Receipt) else None))
+            for (address, take), answer in zip(self.parts, answers, strict=True)
+            if isinstance(take, Take)
+        ]
+        return Letter(parts) if parts else None
+
+    def bring_up_to_date(self, lease: int) -> bool:
+        """Allow for the time that it has been kept. Say whether it still matters."""
+        now = real_seconds()
+        age, (address, first) = int((now - self._written) * SECOND), self.parts[0]
+        if isinstance(first, Pause):
+            if first.length and not address.read_clock:
+                self.parts, self._written = [(address, Pause(max(0, first.length - age)))], now
+            return bool(address.read_clock or first.length is None or first.length > age)
+        if self._doubted and (now - self._doubted) * SECOND > 0.8 * MEMORY:
+            # The store may have forgotten it. A refund lost is safe, and one made twice is not.
+            self.parts = [(to, _without_refunds(each)) for to, each in self.parts]
+        return age < lease or any(type(each) is Finish and each.changes for _, each in self.parts)
+
+    def answers_to_a_repeat(self) -> list[Any]:
+        """Return what stands for the answers when the store has run it before."""
+        return [
+            (each.receipt.stamp, True) if isinstance(each, Finish) else None
+            for _, each in self.parts
+        ]
+
+
+def _without_refunds(finish: Operation) -> Operation:
+    if not isinstance(finish, Finish):
+        return finish
+    debts = [(rate, change) for rate, change in finish.changes if change > 0]
+    return Finish(finish.call_id, finish.receipt, finish.ending, finish.slot_id, debts)
+
+
+class Driver(ABC):
+    """One kind of store's I/O. Several threads may use it at once.
+
+    `owner` stands for this process on tickets and in alerts. `timeout` is in seconds, and `lease`
+    in microseconds.
+    """
+
+    errors: tuple[type[Exception], ...]  # those that mean the store has failed
+    timed_out: type[Exception] | None = None  # to raise, if its I/O can outlast the timeout
+    batch_size = 1000
+
+    def __init__(self, timeout: float, lease: int) -> None:
+        self.timeout = timeout
+        self.lease = lease
+        self.owner = random_id()
+
+    def after_fork(self) -> None:
+        """In the child, become another process to the store."""
+        self.owner = random_id()
+
+    def new_runner(self) -> Callable[[Callable[[], Any]], Any]:
+        """Return a function, for one thread at a time, that does I/O within the timeout."""
+        return Errands(self.timeout, self.timed_out).run if self.timed_out else operator.call
+
+    @abstractmethod
+    def id_of(self, name: str, digest: bytes) -> bytes:
+        """Return the id of an account."""
+
+    @abstractmethod
+    def run(self, batch: Sequence[Letter], sender: int) -> list[Sequence[Any] | Exception]:
+        """Run letters in order. Return the answers of each, or its own failure."""
+
+    @abstractmethod
+    def collect_alerts(self) -> list[bytes]:
+        """Return the accounts that have alerted this process since the last time."""
+
+    @abstractmethod
+    def ids_under(self, name: str) -> Iterator[list[bytes]]:
+        """List a limiter's accounts, in pages that each take one round trip."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the idle connections that are ours."""
+
+    def node_of(self, account_id: bytes) -> Hashable:
+        """Return the server that has an account, as far as that is known without I/O."""
+        return None
+
+    def group_of(self, account_id: bytes) -> Hashable:
+        """Return what is equal for accounts that one letter can change."""
+        return self
+
+    def may_have_run(self, error: Exception) -> bool:
+        """Say whether a letter that failed with `error` may have been run, or may yet be."""
+        return True

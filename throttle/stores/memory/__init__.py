@@ -1,0 +1,1 @@
+"""Accounts in this process's memory."""

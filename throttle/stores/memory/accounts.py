@@ -1,0 +1,286 @@
+"""One limiter's accounts in memory, and the store that shares them by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import Any, NoReturn
+
+from ..._ledger.account import Account, Host, take_together
+from ..._ledger.algorithms import METERS
+from ..._ledger.meter import Meter
+from ..._model.charges import Charges
+from ..._model.checks import SECOND
+from ..._model.errors import LimiterRuleInvalidError
+from ..._model.operations import PAID, Operation, Peek, Refusal, Reset, Take, Verdict
+from ..._system.clock import ClockLike, Timeline
+from ..._system.locks import Guarded
+from ..base import Accounts, OnFailure, OnStoreError, Part, Store, check_hashable
+from .generations import Generations
+
+_MINUTE = 60 * SECOND
+_UNEXPLAINED = Refusal(0, None)
+
+
+class MemoryStore(Store):
+    """Usage in this process. Limiters with one name on one MemoryStore share their quota."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, MemoryAccounts] = {}
+
+    def _open(
+        self, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
+    ) -> MemoryAccounts:
+        accounts = self._by_name.setdefault(name, MemoryAccounts(clock))
+        if clock is not None and clock != accounts.clock:
+            raise LimiterRuleInvalidError(
+                f"clock is {clock!r}, but {name!r} already has another on this MemoryStore: "
+                "give the limiters of one name the same clock"
+            )
+        return accounts
+
+    def __repr__(self) -> str:
+        return "MemoryStore()"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a MemoryStore cannot leave its process: use a SQLite or Redis store")
+
+
+class Replayed:
+    """A key whose time comes from its caller's timestamps."""
+
+    __slots__ = ("record", "latest", "touched")
+
+    rate = False  # as on Account
+
+    def __init__(self, latest: int, touched: int) -> None:
+        self.record: Meter | Account | None = None
+        self.latest = latest
+        self.touched = touched
+
+
+# A key with one meter and nothing else is kept as that meter alone, which is smaller and faster.
+Record = Meter | Account | Replayed
+
+_UNIX_TIME = Host()  # Timestamps are taken to be Unix time.
+
+
+class _MemoryHost(Host):
+    __slots__ = ("unix_offset",)
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.unix_offset = timeline.unix_offset  # type: ignore[method-assign]
+
+
+class MemoryAccounts(Accounts, Guarded):
+    """Records by key. Once a period, calls take turns to sweep out those that have expired."""
+
+    def __init__(self, clock: ClockLike | None) -> None:
+        Guarded.__init__(self)
+        self.clock = clock
+        self._timeline = Timeline(clock)
+        self._host = _MemoryHost(self._timeline)
+        self._records: Generations[Record] = Generations()
+        self._span = 0  # the longest window seen
+        self._has_accounts = False
+        self._sweep_at = self._next_period = self._newest = self._touched = -(SECOND**4)
+
+    def after_fork(self) -> None:
+        # The parent's calls will not end here, so their slots would never come free.
+        for _, record in self._records if self._has_accounts else ():
+            if isinstance(record, Account):
+                record.slots = None
+
+    def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
+        rate = charges.sole
+        with self.lock:
+            try:
+                meter: Any = self._records.recent[key]
+            except (KeyError, TypeError):
+                meter = None
+            if meter is None:
+                check_hashable(key)
+                meter = self._find(key)
+            if rate is not None and (meter is None or meter.rate is rate):
+                now = self._timeline.now()
+                if meter is None:
+                    meter = self._records.recent[key] = METERS[rate.algorithm](rate, now)
+                    self._span = max(self._span, charges.span)
+                verdict: Verdict = PAID
+                if not meter.take(rate, now, charges.amount):
+                    verdict = _UNEXPLAINED
+                    if explain:
+                        verdict = Refusal(
+                            meter.wait(rate, now, charges.amount), charges.items[0][0]
+                        )
+                if now >= self._sweep_at:
+                    self._sweep(now)
+                return verdict
+        return self.apply(key, Take(charges))  # type: ignore[no-any-return]
+
+    def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
+        """Decide at the caller's timestamp, or at the key's latest if that is later."""
+        take = Take(charges)
+        with self.lock:
+            now = self._timeline.now()
+            self._span, self._newest = max(self._span, charges.span), max(self._newest, timestamp)
+            if now > self._touched:
+                self._touched = now + SECOND  # Coarse, so that many keys share one int.
+            replayed = self._find(key)
+            if not isinstance(replayed, Replayed):
+                if replayed is not None and self._what_is_left(replayed, now):
+                    raise _mixed_time()
+                replayed = self._records.recent[key] = Replayed(timestamp, self._touched)
+            replayed.touched, replayed.latest = self._touched, max(replayed.latest, timestamp)
+            account = _as_account(replayed.record, _UNIX_TIME, replayed.latest)
+            verdict: Verdict = account.apply(take, replayed.latest)
+            replayed.record = _compact(account)
+            if now >= self._sweep_at:
+                self._sweep(now)
+            return verdict
+
+    def apply(self, key: Hashable, operation: Operation) -> Any:
+        with self.lock:
+            now = self._timeline.now()
+            account = self._records.recent.get(key)
+            if type(account) is Account:
+                account.advance(now)
+            elif type(operation) is Peek:
+                return self._peek(key, operation, now)
+            else:
+                account = self._account(key, operation, now)
+            answer = account.apply(operation, now)
+            if answer is PAID:  # Other calls are likely to want the whole account again.
+                self._records.recent[key] = _compact(account) or account
+            if now >= self._sweep_at:
+                self._sweep(now)
+            return answer
+
+    async def run(
+        self, parts: Sequence[Part], is_async: bool, meanwhile: Callable[[], None] | None = None
+    ) -> Sequence[Any]:
+        answers = apply_in_memory(parts)
+        if meanwhile:
+            meanwhile()
+        return answers
+
+    def post(self, parts: Sequence[Part]) -> None:
+        apply_in_memory(parts)
+
+    def reset_all(self) -> None:
+        with self.lock:
+            old, self._records = self._records, Generations()
+            for key, record in old if self._has_accounts else ():
+                if isinstance(record, Account) and record.slots and record.slots.count:
+                    record.reset()
+                    self._records.recent[key] = record
+
+    def _find(self, key: Hashable) -> Record | None:
+        record = self._records.recent.get(key)
+        if record is None:
+            if self._records.is_crowded:
+                self._sweep_at = -(SECOND**4)
+            record = self._records.revive(key)
+        return record
+
+    def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
+        record = self._find(key)
+        if isinstance(record, Replayed):
+            if not isinstance(operation, Reset):
+                raise _mixed_time()
+            record = None
+        if isinstance(operation, Take):
+            self._span = max(self._span, operation.charges.span)
+        self._has_accounts = True
+        account = self._records.recent[key] = _as_account(record, self._host, now)
+        return account
+
+    def _peek(self, key: Hashable, peek: Peek, now: int) -> Any:
+        record = self._find(key)
+        if isinstance(record, Replayed):
+            return _as_account(record.record, _UNIX_TIME, record.latest).apply(peek, record.latest)
+        return _as_account(record, self._host, now).apply(peek, now)
+
+    def _sweep(self, now: int) -> None:
+        records = self._records
+        if not records.is_sweeping and now >= self._next_period:
+            records.begin_pass(idle_too=True)
+            self._next_period = now + min(max(self._span, SECOND), _MINUTE)
+        elif not records.is_sweeping and records.is_crowded:
+            records.begin_pass(idle_too=False)
+        records.sweep(self._what_is_left, now)
+        self._sweep_at = now if records.is_sweeping else self._next_period
+
+    def _what_is_left(self, record: Record, now: int) -> Record | None:
+        if isinstance(record, Replayed):
+            expiry = record.record.expiry(record.latest) if record.record else record.latest
+            behind = max(expiry, record.latest + self._span) <= self._newest
+            return None if behind and now >= record.touched + self._span + _MINUTE else record
+        if isinstance(record, Account):
+            record.advance(now)
+            return _compact(record)
+        return record if record.expiry(now) > now else None
+
+
+class Unlimited(MemoryAccounts):
+    """Accounts that are always empty, and so let every call pass."""
+
+    def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
+        check_hashable(key)
+        return PAID
+
+    def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
+        return PAID
+
+    def apply(self, key: Hashable, operation: Operation) -> Any:
+        return Account(_UNIX_TIME).apply(operation, 0)
+
+    def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
+        return Account(_UNIX_TIME)
+
+
+def apply_in_memory(parts: Sequence[Any]) -> list[Any]:
+    """Run parts whose accounts are all in memory."""
+    if len(parts) == 1 or not isinstance(parts[0][2], Take):
+        return [accounts.apply(key, operation) for accounts, key, operation in parts]
+    with ExitStack() as locks:
+        levels, in_order = [], sorted((part[0] for part in parts), key=attrgetter("serial"))
+        for accounts in in_order:
+            locks.enter_context(accounts.lock)
+        for accounts, key, take in parts:
+            now = accounts._timeline.now()
+            levels.append((accounts._account(key, take, now), take, now))
+        verdicts = take_together(levels)
+        for (accounts, _, _), (_, _, now) in zip(parts, levels, strict=True):
+            if now >= accounts._sweep_at:
+                accounts._sweep(now)
+        return verdicts
+
+
+def _as_account(record: Meter | Account | None, host: Host, now: int) -> Account:
+    if isinstance(record, Account):
+        account = record
+    else:
+        account = Account(host)
+        if record is not None:
+            account.meters[record.rate.id] = record
+    account.advance(now)
+    return account
+
+
+def _compact(account: Account) -> Meter | Account | None:
+    has_calls = (account.holds and account.holds.timers.count) or (
+        account.slots and account.slots.count
+    )
+    if has_calls or account.pause or account.learner or len(account.meters) > 1:
+        return account
+    meter = next(iter(account.meters.values()), None)
+    return account if meter and account.epoch else meter
+
+
+def _mixed_time() -> ValueError:
+    return ValueError(
+        "this key has been used both with timestamps and with the limiter's clock: "
+        "keep to one of them, or reset the key first"
+    )

@@ -1,0 +1,220 @@
+"""Three ways to a Redis server: our own connections, a user's client, and a cluster's nodes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.exceptions import AskError, ClusterDownError, NoScriptError, TryAgainError
+from redis.retry import Retry
+
+from ..._system.clock import real_seconds
+from ..._system.process import raise_if_from_signal
+from .driver import Call, RedisDriver
+from .script import SCRIPT, SHA
+
+_EVALSHA = b"$7\r\nEVALSHA\r\n$40\r\n%b\r\n" % SHA.encode()
+
+
+class DirectDriver(RedisDriver):
+    """Our own connections to one server. Nothing is sent twice without our knowing."""
+
+    def __init__(self, settings: dict[str, Any], prefix: str, timeout: float, lease: int) -> None:
+        super().__init__(prefix, timeout, lease)
+        self._pool = redis.ConnectionPool(**settings, retry=Retry(NoBackoff(), 0))
+        self._client = redis.Redis(connection_pool=self._pool)
+        self._connection = self._new_connection()  # which also checks the settings
+        self._is_clean = True
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._connection = self._new_connection()
+
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        # Client methods would cost more than the script does, and add nothing that is needed.
+        connection = self._connection
+        was_clean, self._is_clean = (
+            self._is_clean,
+            False,
+        )  # Until the end, a reply may be on its way.
+        try:
+            if not was_clean or _has_been_closed(connection):
+                connection.disconnect()
+                connection.connect()
+        except self.errors as error:
+            vars(error)["was_unsent"] = True
+            raise
+        connection.send_packed_command([b"".join(map(_packed, calls))], check_health=False)
+        replies = [_reply(connection.read_response) for _ in calls]
+        if missed := [at for at, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            keys, argument = calls[missed[0]]
+            connection.send_command("EVAL", SCRIPT, len(keys), *keys, argument)
+            connection.send_packed_command(
+                [b"".join(_packed(calls[at]) for at in missed[1:])], False
+            )
+            for at in missed:
+                replies[at] = _reply(connection.read_response)
+        self._is_clean = True
+        return replies
+
+    def client(self) -> Any:
+        return self._client
+
+    def close(self) -> None:
+        if self._is_clean:  # Otherwise it is in use, or will be dropped before its next use.
+            connection, self._connection = self._connection, self._new_connection()
+            connection.disconnect()
+        self._pool.disconnect(inuse_connections=False)
+
+    def _new_connection(self) -> Any:
+        return self._pool.connection_class(**self._pool.connection_kwargs)
+
+
+class ClientDriver(RedisDriver):
+    """Through a user's client, which may retry, and may take its time."""
+
+    timed_out = redis.TimeoutError
+    may_repeat = True
+
+    def __init__(self, client: Any, prefix: str, timeout: float, lease: int) -> None:
+        super().__init__(prefix, timeout, lease)
+        self._client = client
+
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        return self._on_server(self.client(), calls)
+
+    def client(self) -> Any:
+        return self._client
+
+    def close(self) -> None:
+        pass
+
+    def _on_server(self, server: Any, calls: Sequence[Call]) -> list[Any]:
+        def together() -> list[Any]:
+            with server.pipeline(transaction=False) as pipeline:
+                for keys, argument in calls:
+                    pipeline.evalsha(SHA, len(keys), *keys, argument)
+                replies: list[Any] = pipeline.execute(raise_on_error=False)
+            return replies
+
+        replies = self._when_pool_has_room(together) if len(calls) > 1 else [NoScriptError()]
+        return [
+            self._alone(server, call)
+            if isinstance(reply, NoScriptError)
+            else _without_command(reply)
+            for call, reply in zip(calls, replies, strict=True)
+        ]
+
+    def _alone(self, client: Any, call: Call) -> Any:
+        def evaluate() -> Any:
+            keys, argument = call
+            reply = _reply(client.evalsha, SHA, len(keys), *keys, argument)
+            if isinstance(reply, NoScriptError):
+                reply = _reply(client.eval, SCRIPT, len(keys), *keys, argument)
+            return reply
+
+        return self._when_pool_has_room(evaluate)
+
+    def _when_pool_has_room(self, work: Callable[[], Any]) -> Any:
+        deadline = real_seconds() + self.timeout
+        while True:
+            try:
+                return work()
+            except redis.ConnectionError as error:
+                # A full pool is no outage. Older releases say so only in the message.
+                is_full = "MaxConnections" in type(error).__name__ or "Too many" in str(error)
+                if not is_full or real_seconds() > deadline:
+                    raise
+                time.sleep(0.001)
+
+
+class ClusterDriver(ClientDriver):
+    """Through a cluster client, which is made at first use if there are only `settings` for it."""
+
+    def __init__(self, client_or_settings: Any, prefix: str, timeout: float, lease: int) -> None:
+        self._settings = client_or_settings if isinstance(client_or_settings, dict) else None
+        super().__init__(None if self._settings else client_or_settings, prefix, timeout, lease)
+
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        client = self.client()
+        replies: dict[int, Any] = {}
+        by_node: dict[Hashable, list[int]] = {}
+        for at, (keys, _) in enumerate(calls):
+            by_node.setdefault(self.node_of(keys[0]), []).append(at)
+        for name, numbers in by_node.items():
+            node = client.get_node(node_name=name) if name and len(numbers) > 1 else None
+            try:
+                server = node and client.get_redis_connection(node)
+                found = self._on_server(server, [calls[at] for at in numbers]) if node else []
+                replies |= dict(zip(numbers, found, strict=False))
+            except self.errors:
+                pass  # The cluster client finds out whether the node has been replaced.
+        # It also follows a key that has moved, or is moving.
+        return [
+            replies[at]
+            if at in replies and not isinstance(replies[at], _REDIRECTIONS)
+            else self._alone(client, call)
+            for at, call in enumerate(calls)
+        ]
+
+    def client(self) -> Any:
+        if self._client is None and self._settings:
+            made = redis.RedisCluster(**self._settings, retry=Retry(NoBackoff(), 2))
+            self._client = self._client or made
+        return self._client
+
+    def servers(self) -> list[Any]:
+        client = self.client()
+        return [client.get_redis_connection(node) for node in client.get_primaries()]
+
+    def node_of(self, account_id: bytes) -> Hashable:
+        try:
+            return str(self._client.get_node_from_key(account_id).name)
+        except (*self.errors, AttributeError):  # There is no client yet, or no node has the slot.
+            return None
+
+    def group_of(self, account_id: bytes) -> Hashable:
+        return self, account_id
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._client = None if self._settings else self._client
+
+    def close(self) -> None:
+        if self._settings and self._client is not None:
+            self._client.disconnect_connection_pools()
+
+
+_REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an AskError.
+
+
+def _packed(call: Call) -> bytes:
+    keys, argument = call
+    strings = [
+        b"$%d\r\n%b\r\n" % (len(each), each) for each in (b"%d" % len(keys), *keys, argument)
+    ]
+    return b"*%d\r\n%b%b" % (len(keys) + 4, _EVALSHA, b"".join(strings))
+
+
+def _reply(read: Callable[..., Any], *args: object) -> Any:
+    try:
+        return read(*args)
+    except redis.ResponseError as error:
+        return error
+
+
+def _without_command(reply: Any) -> Any:
+    if isinstance(reply, Exception):  # A pipeline puts the whole request in the message.
+        reply.args = (str(reply).rpartition("caused error: ")[2],)
+    return reply
+
+
+def _has_been_closed(idle_connection: Any) -> bool:
+    try:
+        return bool(idle_connection.can_read())
+    except RedisDriver.errors as error:
+        raise_if_from_signal(error)
+        return True

@@ -1,0 +1,142 @@
+"""Running a batch of letters on Redis: one call of the script for each account, sent together."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+import redis
+from redis.exceptions import RedisClusterException
+
+from ..._system.clock import wall_micros
+from ..._system.process import raise_if_from_signal
+from ..._system.threads import Worker
+from ..letters import BadRecord, Driver, Letter
+from .wire import Request, answers_in
+
+# Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
+_KEY_LAYOUT = "v1"
+_ALERTS_TTL = 60_000  # milliseconds
+_LISTING = 1000
+
+Call = tuple[list[bytes], bytes]  # the keys and the argument
+
+
+class RedisDriver(Driver):
+    """The part of a Redis store that does not depend on the way to the server."""
+
+    errors = (redis.RedisError, RedisClusterException, OSError)
+    may_repeat = False  # whether a request can be sent twice without our knowing
+
+    def __init__(self, prefix: str, timeout: float, lease: int) -> None:
+        super().__init__(timeout, lease)
+        self._prefix = prefix
+        self._inboxes = f"{prefix}:alerts:"
+        self._skew = 0
+        self._undelivered: deque[list[str]] = deque(maxlen=10_000)
+        self._relay = Worker(self._deliver_alerts, "throttle-alerts")
+        self._head = b"%%d,%%d,%d,%b,%b" % (
+            lease,
+            json.dumps(self.may_repeat).encode(),
+            json.dumps(self._inboxes, ensure_ascii=False).replace("%", "%%").encode(),
+        )
+
+    @abstractmethod
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        """Run the script for each call. Return each one's reply, or its error."""
+
+    @abstractmethod
+    def client(self) -> Any:
+        """Return a redis-py client."""
+
+    def id_of(self, name: str, digest: bytes) -> bytes:
+        return b"%b{%b}" % (_stem(self._prefix, name), digest.hex().encode())
+
+    def run(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> list[Any]:
+        outcomes: dict[Letter, Any] = {}
+        requests: dict[bytes, Request] = {}
+        # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
+        is_split = all(len(letter.parts) == 1 for letter in batch)
+        for letter in batch:
+            group = letter.parts[0][0].id if is_split else b""
+            if group not in requests:
+                requests[group] = Request(self.lease, self._skew)
+            try:
+                requests[group].add(letter)
+            except Exception as error:
+                raise_if_from_signal(error)
+                outcomes[letter] = error
+        sent, head = (
+            [each for each in requests.values() if each.letters],
+            self._head % (self.owner, sender),
+        )
+        replies = self.call([(list(each.keys), each.encode(head)) for each in sent]) if sent else []
+        again: list[Letter] = []
+        for request, reply in zip(sent, replies, strict=True):
+            reply = reply if isinstance(reply, Exception) else json.loads(reply)
+            if isinstance(reply, int) and tries > 1:  # The server's clock is not where we thought.
+                self._skew = reply - wall_micros()
+                again += request.letters
+            elif isinstance(reply, list):
+                self._read(request, reply, outcomes)
+            else:
+                too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
+                failure = too_slow if isinstance(reply, int) else reply
+                outcomes |= dict.fromkeys(request.letters, failure)
+        if again:
+            outcomes |= zip(again, self.run(again, sender, tries - 1), strict=True)
+        return [outcomes[letter] for letter in batch]
+
+    def collect_alerts(self) -> list[bytes]:
+        found = self.client().spop(f"{self._inboxes}{self.owner}", _LISTING * 10)
+        return [_as_bytes(key) for key in found or ()]
+
+    def ids_under(self, name: str) -> Iterator[list[bytes]]:
+        for server in self.servers():
+            cursor = None
+            while cursor != 0:
+                pattern = _stem(self._prefix, name) + b"{*}"
+                cursor, keys = server.scan(cursor or 0, match=pattern, count=_LISTING)
+                yield [_as_bytes(key) for key in keys]
+
+    def servers(self) -> list[Any]:
+        """Return a client for each server that has keys."""
+        return [self.client()]
+
+    def may_have_run(self, error: Exception) -> bool:
+        is_refused = isinstance(error, (redis.ResponseError, redis.AuthenticationError))
+        return not (is_refused or vars(error).get("was_unsent"))
+
+    def _read(self, request: Request, reply: list[Any], outcomes: dict[Letter, Any]) -> None:
+        if reply[0]:
+            self._undelivered += reply[0]
+            self._relay.wake()
+        for letter, outcome in zip(request.letters, reply[1:], strict=True):
+            if isinstance(outcome, str):
+                outcomes[letter] = failure = BadRecord()
+                failure.__cause__ = redis.ResponseError(outcome)
+            else:
+                outcomes[letter] = answers_in(letter, outcome)
+
+    def _deliver_alerts(self) -> None:
+        """Tell the processes whose inboxes the script could not reach."""
+        while self._undelivered:
+            inbox, key = self._undelivered.popleft()
+            with suppress(*self.errors):
+                self.client().sadd(inbox, key)
+                self.client().pexpire(inbox, _ALERTS_TTL)
+
+
+@lru_cache(maxsize=1024)
+def _stem(prefix: str, name: str) -> bytes:
+    return f"{prefix}:{_KEY_LAYOUT}:{quote(name, safe='')}:".encode()
+
+
+def _as_bytes(key: str | bytes) -> bytes:
+    return key.encode() if isinstance(key, str) else key

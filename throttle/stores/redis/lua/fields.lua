@@ -1,0 +1,46 @@
+-- The script is these files joined, in the order that script.py gives. All but this one, pages,
+-- codec and main are copies of the files of the same names in throttle/_ledger, which give the
+-- reasons. Numbers are doubles, so where Python lets an int grow past 2^53, the copy takes another
+-- route to the same answer.
+--
+-- An account is one hash, so that it moves between a cluster's nodes, and expires, as a whole.
+
+local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+local NONE = {}
+
+-- The account being worked on, its time, and its hash: {key, loaded, changed}.
+local account, now, hash
+local owner, lease
+
+-- Each part is built on first use, because a script pays for its closures on every run.
+local builders = {}
+local use = setmetatable({}, {
+  __index = function(built, name)
+    built[name] = builders[name]()
+    return built[name]
+  end,
+})
+
+-- A field holds a string, or a table as MessagePack. Changes are written when the batch is done.
+local function get_field(name, decode)
+  local value = hash.loaded[name]
+  if value == nil then
+    value = redis.call('HGET', hash.key, name)
+    value = value and decode(value)
+    hash.loaded[name] = value
+  end
+  return value
+end
+
+local function set_field(name, value)
+  hash.loaded[name], hash.changed[name] = value, true
+end
+
+-- A rate is {id, algorithm, window, count, size, and for a calendar its next boundaries}.
+local ID, ALGORITHM, WINDOW, COUNT, SIZE, BOUNDARIES = 1, 2, 3, 4, 5, 6
+
+local MAX_WAIT = 36500 * 86400 * 1e6
+local TIME, RUNNING_CALLS, SLOT, LINE = 0, 1, 2, 3
+local PASSES_BY, JOINS, LEADS, SKIPS = 0, 1, 2, 3
+local RUNNING, RETURNED, CANCELLED = 0, 1, 3
+

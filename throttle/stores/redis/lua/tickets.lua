@@ -1,0 +1,85 @@
+-- `account.tickets` is a list, and `hash.alerts` has the owners to tell.
+
+function builders.tickets()
+  local tickets = {}
+  local GRACE, LONGEST_BLIND_WAIT = 1.5e6, 3e6
+
+  local function own_ticket()
+    for at, ticket in ipairs(account.tickets or NONE) do
+      if ticket.owner == owner then return ticket, at end
+    end
+  end
+
+  local function speaks_for(own, take)
+    return own.call_id == take.call_id or take.role == LEADS
+  end
+
+  local function arrival_of(take)
+    local own = own_ticket()
+    return own and own.call_id == take.call_id and own.arrival or now - take.waited
+  end
+
+  function tickets.expire()
+    local all = account.tickets
+    for at = #all, 1, -1 do
+      if all[at].expires <= now then table.remove(all, at) end
+    end
+    account.tickets = all[1] and all
+  end
+
+  function tickets.ahead_of(take)
+    local ahead, arrival = {}, arrival_of(take)
+    for _, ticket in ipairs(account.tickets) do
+      local is_better = ticket.priority > take.priority
+      if ticket.owner == owner then
+        is_better = ticket.priority >= take.priority and not speaks_for(ticket, take)
+      elseif ticket.priority == take.priority then
+        is_better = ticket.arrival < arrival or (ticket.arrival == arrival and ticket.owner < owner)
+      end
+      if is_better then table.insert(ahead, ticket) end
+    end
+    return ahead
+  end
+
+  function tickets.bars(ticket, take)
+    if ticket.owner == owner then return take.role ~= PASSES_BY end
+    return ticket.priority > take.priority
+  end
+
+  function tickets.leave(take, refusal)
+    local own, at = own_ticket()
+    if own and own.priority >= take.priority and not speaks_for(own, take) then return end
+    local back = refusal[3] == TIME and refusal[1] or max(refusal[1], LONGEST_BLIND_WAIT)
+    account.tickets = account.tickets or {}
+    account.tickets[at or #account.tickets + 1] = {
+      owner = owner,
+      call_id = take.call_id,
+      priority = take.priority,
+      arrival = arrival_of(take),
+      costs = take.costs,
+      slots = min(take.max_in_flight, 1),
+      expires = now + back + GRACE,
+    }
+  end
+
+  function tickets.alert(list)
+    for _, ticket in ipairs(list or NONE) do
+      if not ticket.is_alerted then
+        ticket.is_alerted, ticket.expires = true, min(ticket.expires, now + GRACE)
+        hash.alerts, hash.is_changed = hash.alerts or {}, true
+        table.insert(hash.alerts, ticket.owner)
+      end
+    end
+  end
+
+  function tickets.withdraw(call_id, leads)
+    local own, at = own_ticket()
+    if not own or not (leads or own.call_id == call_id) then return end
+    table.remove(account.tickets, at)
+    account.tickets, hash.is_changed = account.tickets[1] and account.tickets, true
+    tickets.alert(account.tickets)
+  end
+
+  return tickets
+end
+

@@ -1,0 +1,1 @@
+"""Accounts in SQLite or PostgreSQL: the Python ledger, run inside a transaction."""

@@ -1,0 +1,237 @@
+"""Transactions on PostgreSQL, in two round trips and with no state left on the session."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeVar
+from zlib import crc32
+
+from ..._model.errors import LimiterRuleInvalidError
+from ..urls import POSTGRES_SCHEMES
+from .driver import SqlDriver
+from .transaction import SCHEMA, StoredAccount, Transaction
+
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+    from psycopg.rows import tuple_row
+except ImportError as error:
+    raise ImportError(
+        "a PostgreSQL store needs the 'postgres' extra: pip install psycopg[binary]", name="psycopg"
+    ) from error
+
+T = TypeVar("T")
+Connection = psycopg.Connection[Any]
+
+_FORMAT = "throttle format 1"
+_LOCKS = 1024  # Accounts share this many, since the server's table of locks is small.
+
+# Locks are taken in one order, so nested limits cannot deadlock. A client that stalls with some
+# is cut off. A commit does not wait for the disk: a crash may lose the latest usage.
+_LOCK = """SELECT set_config('synchronous_commit', 'off', true),
+    set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true),
+    pg_advisory_xact_lock(?::int, number) FROM unnest(?::int[]) AS number"""
+_LOAD = """SELECT found.*, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
+    FROM (SELECT) AS always
+    LEFT JOIN (SELECT * FROM {t} WHERE id = ANY(?::bytea[]) FOR UPDATE) AS found ON true"""
+
+
+class _NotConnected(psycopg.OperationalError):
+    """Nothing was sent."""
+
+
+def shown_safely(url_or_pool: object) -> str:
+    """Check what the store was given, and return how to show it without a password."""
+    pools = sys.modules.get("psycopg_pool")
+    if pools and isinstance(url_or_pool, pools.ConnectionPool):
+        return f"<{type(url_or_pool).__name__}>"
+    if not isinstance(url_or_pool, str):
+        kind = type(url_or_pool)
+        raise TypeError(
+            f"PostgresStore was given a {kind.__module__}.{kind.__name__}: use a URL or a sync "
+            "psycopg_pool.ConnectionPool, which serves async callers too"
+        )
+    try:
+        parts = conninfo_to_dict(url_or_pool)
+        host, port, database = (str(parts.get(name, "")) for name in ("host", "port", "dbname"))
+        is_url = url_or_pool.partition("://")[0] in POSTGRES_SCHEMES
+        if not is_url or port.strip("0123456789,") or "@" in host + database:
+            raise ValueError
+    except (psycopg.Error, ValueError):
+        # The parser's own message may quote part of a password.
+        raise LimiterRuleInvalidError(
+            "the PostgreSQL URL is malformed: use postgresql://[user[:password]@]host[:port]"
+            "[/database], and percent-encode the password"
+        ) from None
+    return repr(f"postgresql://{host}{port and ':'}{port}/{database}")
+
+
+@lru_cache(maxsize=256)
+def _spelt(statement: str, table: str) -> str:
+    *schema, bare = table.split(".")
+    within = "".join(f'"{name}".' for name in schema)
+    names = {name: f'"{bare}_{name}"' for name in ("expiry", "order", "alerts")}
+    names |= {"t": f'{within}"{bare}"', "parts": f'{within}"{bare}_parts"'}
+    return statement.format(**names, bytes="BYTEA", clustered="").replace("?", "%s")
+
+
+class _PostgresTransaction(Transaction):
+    """Statements are pipelined, so only a read waits for the server."""
+
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+
+    def __init__(self, connection: Connection, table: str, timeout: float) -> None:
+        self._connection = connection
+        self._table = table
+        self._milliseconds = str(math.ceil(timeout * 1000))
+        self._batch: list[tuple[str, Sequence[Any]]] = []
+
+    def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
+        numbers = ",".join(map(str, sorted({crc32(each) % _LOCKS for each in ids})))
+        space = crc32(self._table.rpartition(".")[2].encode()) >> 1
+        self.write(_LOCK, [(self._milliseconds, self._milliseconds, space, f"{{{numbers}}}")])
+        rows = self.read(_LOAD, (list(ids),))
+        return [row[:4] for row in rows if row[0] is not None], max(row[4] for row in rows)
+
+    def read(self, statement: str, values: Sequence[Any]) -> list[Any]:
+        self.write(statement, [values])
+        return self.send().fetchall()
+
+    def write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._batch += [(_spelt(statement, self._table), values) for values in rows]
+
+    def send(self) -> psycopg.Cursor[Any]:
+        """Send the statements so far, and return the cursor of the last."""
+        batch, self._batch = self._batch, []
+        cursor = psycopg.Cursor(self._connection, row_factory=tuple_row)
+        with self._connection.pipeline():
+            for statement, values in batch:
+                # A statement prepared on a session would be lost behind PgBouncer.
+                cursor.execute(statement, values or None, prepare=False)
+        return cursor
+
+
+class PostgresDriver(SqlDriver):
+    """Keeps a few connections of its own, or borrows them from a pool."""
+
+    errors = (psycopg.Error, OSError)
+    corrupt = psycopg.DataError
+    timed_out = psycopg.OperationalError  # libpq has no timeout for a reply.
+
+    def __init__(self, url_or_pool: Any, table: str, timeout: float, lease: int) -> None:
+        super().__init__(timeout, lease)
+        self._source = url_or_pool
+        self._table = table
+        self._idle: list[Connection] = []
+        self._inherited: list[Connection] = []
+        self._has_tables = self._has_forked = False
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        # Closing the parent's would end its sessions, and a pool's would be shared with it.
+        self._inherited, self._idle = self._inherited + self._idle, []
+        self._has_forked = True
+
+    def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
+        # After a restart each idle connection is dead, which is safe to find before the commit.
+        spare_tries = len(self._idle) if isinstance(self._source, str) else self._source.max_size
+        while True:
+            with self._connection() as connection:
+                sql, is_committing = (
+                    _PostgresTransaction(connection, self._table, self.timeout),
+                    False,
+                )
+                try:
+                    if not self._has_tables:
+                        self._prepare(sql)
+                    sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()] * writes)
+                    result = work(sql)
+                    if is_committing := writes:
+                        sql.write("COMMIT", [()])
+                        sql.send()
+                    return result
+                except BaseException as error:
+                    self._has_tables &= not isinstance(error, psycopg.errors.UndefinedTable)
+                    was_dead = connection.broken and isinstance(error, psycopg.Error)
+                    connection.close()
+                    if is_committing or not was_dead or not spare_tries:
+                        raise
+            spare_tries -= 1
+
+    def may_have_run(self, error: Exception) -> bool:
+        return not isinstance(error, (_NotConnected, psycopg.ProgrammingError))
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        source = self._source
+        if not isinstance(source, str) and not self._has_forked:
+            borrowed = source.getconn(self.timeout)
+            autocommit, borrowed.autocommit = borrowed.autocommit, True
+            try:
+                yield borrowed
+            finally:
+                if not borrowed.closed:
+                    borrowed.autocommit = autocommit
+                source.putconn(borrowed)
+            return
+        connection = self._own_connection()
+        try:
+            yield connection
+        finally:
+            if not connection.closed:
+                self._idle.append(connection)
+
+    def _own_connection(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            source = self._source
+        url, options = (source, {}) if isinstance(source, str) else (source.conninfo, source.kwargs)
+        ours = {"autocommit": True, "connect_timeout": math.ceil(self.timeout)}
+        try:
+            return psycopg.connect(url, **{**(options or {}), **ours, "client_encoding": "utf8"})
+        except psycopg.OperationalError as error:
+            raise _NotConnected(*error.args) from error
+
+    def _prepare(self, sql: _PostgresTransaction) -> None:
+        """Make the tables, unless they are there."""
+        look = (
+            "SELECT found IS NOT NULL, obj_description(found, 'pg_class') FROM to_regclass(?) found"
+        )
+        name = [_spelt("{t}", self._table)]
+        schema = [*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'"]
+        ((exists, comment),) = sql.read(look, name)
+        if not exists:
+            sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()])
+            sql.write("SELECT pg_advisory_xact_lock(?::bigint)", [(crc32(name[0].encode()),)])
+            try:
+                for statement in [*schema, "COMMIT"]:
+                    sql.write(statement, [()])
+                sql.send()
+            except psycopg.errors.DuplicateTable:  # Another process was first.
+                sql.write("ROLLBACK", [()])
+                sql.send()
+            except (
+                psycopg.errors.InsufficientPrivilege,
+                psycopg.errors.InvalidSchemaName,
+            ) as error:
+                grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON {t}, {parts} TO <this role>"
+                script = "".join(f"\n{_spelt(each, self._table)};" for each in [*schema, grant])
+                reason = error.diag.message_primary
+                mend = f"Have a role that may create tables run:{script}"
+                raise type(error)(f"{reason}. {mend}") from error
+            ((exists, comment),) = sql.read(look, name)
+        if comment != _FORMAT:
+            is_newer = str(comment).startswith("throttle format")
+            mend = "upgrade throttle" if is_newer else "give throttle its own, with table="
+            raise psycopg.ProgrammingError(f"table {name[0]} does not have {_FORMAT}: {mend}")
+        self._has_tables = True

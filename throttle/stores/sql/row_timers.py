@@ -1,0 +1,104 @@
+"""Timers as rows, of which an operation loads only those it touches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from ..._ledger.timers import Timer, Timers
+from .transaction import marks, to_json
+
+_SELECT = "SELECT ends, number, data FROM {parts} WHERE account = ? AND kind = ? AND "
+_IN_ORDER = "ends IS NOT NULL AND (ends, number) > (?, ?) ORDER BY ends, number LIMIT ?"
+_FIRST_READ = 4  # rows; each further read is four times the last
+
+
+class RowTimers(Timers):
+    """One kind of an account's timers. `changed` has those to store, or None for those to delete.
+
+    `read` runs a query for this account and kind. `wanted` are the ids that the batch may ask for,
+    which are read together.
+    """
+
+    __slots__ = (
+        *("changed", "is_cleared", "_latest", "_read", "_wanted", "_known", "_looked_up"),
+        *("_read_up_to", "_next_read"),
+    )
+
+    def __init__(
+        self,
+        summary: Sequence[int],
+        read: Callable[[str, Sequence[Any]], list[Any]],
+        wanted: Sequence[int],
+    ) -> None:
+        self.count, self.soonest, self._latest = summary
+        self.changed: dict[int, Timer | None] = {}
+        self.is_cleared = False
+        self._read = read
+        self._wanted = wanted
+        self._known = Timers()
+        self._looked_up: set[int] = set()
+        self._read_up_to = (-(2**62), 0)
+        self._next_read = _FIRST_READ
+
+    def summary(self) -> tuple[int, int, int]:
+        """Return what the account's own row keeps of them."""
+        return self.count, self.soonest, self._latest
+
+    def __iter__(self) -> Iterator[Timer]:
+        given = 0
+        while given < self.count:
+            for timer in islice(self._known, given, None):
+                if self._known.count < self.count and timer[:2] > self._read_up_to:
+                    break
+                given += 1
+                yield timer
+            if self._known.count < self.count:
+                rows = self._load(_IN_ORDER, (*self._read_up_to, self._next_read))
+                self._read_up_to, self._next_read = rows[-1][:2], self._next_read * 4
+
+    def get(self, call_id: int) -> Timer | None:
+        if call_id not in self._looked_up and self._known.count < self.count:
+            ids = list({call_id, *self._wanted} - self._looked_up)
+            self._load(f"number IN ({marks(ids)})", ids)
+            self._looked_up.update(ids)
+        return self._known.get(call_id)
+
+    def add(self, timer: Timer) -> None:
+        ends, call_id = timer[:2]
+        self.soonest = min(self.soonest, ends) if self.count else ends
+        self._latest = max(self._latest, ends) if self.count else ends
+        self._known.add(timer)
+        self._looked_up.add(call_id)
+        self.changed[call_id] = timer
+        self.count += 1
+
+    def pop(self, call_id: int) -> Timer | None:
+        timer = self.get(call_id) and self._known.pop(call_id)
+        if timer:
+            self.changed[call_id] = None
+            self.count -= 1
+        return timer
+
+    def latest(self) -> int:
+        return self._latest
+
+    def clear(self) -> None:
+        self.count, self.changed, self.is_cleared = 0, {}, True
+        self._known.clear()
+
+    def _load(self, condition: str, values: Sequence[Any]) -> list[Any]:
+        rows = self._read(_SELECT + condition, values)
+        for ends, call_id, data in rows:
+            if call_id not in self._looked_up:
+                self._looked_up.add(call_id)
+                since, about = json.loads(data)
+                self._known.add((ends, call_id, since, about))
+        return rows
+
+
+def as_row(timer: Timer) -> tuple[int, int, str]:
+    """Return a timer's number, ending and data."""
+    return timer[1], timer[0], to_json(timer[2:])

@@ -1,0 +1,175 @@
+"""The SQLite store: its file, and taking turns at the file's lock."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from random import SystemRandom
+from typing import Any, TypeVar
+
+from ..._model.checks import Duration
+from ..._model.errors import LimiterRuleInvalidError
+from ..._model.pickles import publish
+from ..._system.clock import real_seconds
+from ..._system.locks import Guarded
+from ..._system.process import raise_if_from_signal
+from ..letters import Driver
+from ..shared import SharedStore
+from .driver import SqlDriver
+from .sqlite_file import SQLiteTransaction, prepare
+from .transaction import Transaction
+
+T = TypeVar("T")
+
+# Free-threaded Python leaves an object for the thread that made it to free. A cached statement
+# would then outlive `close`, and that thread could hold SQLite's mutex across a fork.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+# Seconds.
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.002, 0.02  # Quicker retries starve the lock's holder.
+_FILE_CHECK = 0.01  # between looks at whether the path still leads to our file
+
+_dice = SystemRandom()  # A seeded one would repeat in forks.
+
+
+class SQLiteStore(SharedStore):
+    """Usage in a file, shared by the processes of one machine.
+
+    Args:
+        path: The file, on a local disk. It and its folder are created at first use.
+        timeout: Seconds to wait for a lock on the file that nobody is making use of.
+        lease: Seconds after which the `max_in_flight` slot of a dead process frees itself.
+    """
+
+    _default_clock = None
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, timeout: Duration = 1, lease: Duration = 600
+    ) -> None:
+        text = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else ""
+        if text in ("", ":memory:") or "\0" in text or "://" in text:
+            shown = "a URL" if "://" in text else repr(path)
+            raise LimiterRuleInvalidError(f"path is {shown}: use a file's, such as 'limits.db'")
+        self._path = os.path.abspath(os.path.expanduser(text))
+        super().__init__(self._path, repr(self._path), timeout, lease)
+
+    def _new_driver(self, timeout: float, lease: int) -> Driver:
+        return _SQLiteDriver(self._path, timeout, lease)
+
+
+publish("throttle.stores", SQLiteStore)
+
+
+class _SQLiteDriver(SqlDriver):
+    errors = (sqlite3.Error, OSError)
+    corrupt = sqlite3.DatabaseError
+
+    def __init__(self, path: str, timeout: float, lease: int) -> None:
+        super().__init__(timeout, lease)
+        self._file = _File(path)
+        self._openings_seen = 0
+
+    def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
+        file, backoff, deadline, progress = self._file, _FIRST_BACKOFF, 0.0, None
+        while True:
+            with file.lock:
+                try:
+                    with file.connect() as connection:
+                        if writes:
+                            connection.execute("BEGIN IMMEDIATE")
+                        return work(SQLiteTransaction(connection))
+                except self.errors as error:
+                    raise_if_from_signal(error)
+                    is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in _BUSY
+                    # A file on which others keep committing is busy, not down.
+                    latest = file.progress() if is_busy else None
+                    if not deadline or (latest is not None and latest != progress):
+                        deadline, progress = real_seconds() + self.timeout, latest
+                    if not is_busy or real_seconds() > deadline:
+                        file.close()  # The file may be replaced before the next try.
+                        raise
+            # SQLite's own busy handler starves some processes, and ignores a race to WAL mode.
+            time.sleep(_dice.uniform(backoff / 10, backoff))
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+
+    def collect_alerts(self) -> list[bytes]:
+        alerts = super().collect_alerts()
+        seen, self._openings_seen = self._openings_seen, self._file.replacements
+        if seen != self._openings_seen:
+            raise FileNotFoundError("the file was replaced, and this process's tickets with it")
+        return alerts
+
+    def may_have_run(self, error: Exception) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _File(Guarded):
+    """The connection, opened on demand, and again if the path comes to lead to another file."""
+
+    def __init__(self, path: str) -> None:
+        self.replacements = 0
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._identity: Sequence[Any] = ()
+        self._next_check = 0.0
+        super().__init__()
+
+    def connect(self) -> sqlite3.Connection:
+        if self._connection and (now := real_seconds()) > self._next_check:
+            self._next_check = now + _FILE_CHECK
+            if self._identify() != self._identity:
+                self._leave(self._connection)
+        if self._connection is None:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            connection = sqlite3.connect(
+                self._path,
+                timeout=0,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=_CACHED_STATEMENTS,
+            )
+            try:
+                prepare(connection, self._path)
+                self._identity, self._connection = self._identify(), connection
+            except BaseException:
+                connection.close()
+                raise
+        return self._connection
+
+    def progress(self) -> int | None:
+        """Return a number that changes when another process commits."""
+        try:
+            rows = self._connection and self._connection.execute("PRAGMA data_version").fetchall()
+        except sqlite3.Error:
+            return None
+        return rows[0][0] if rows else None
+
+    def close(self) -> None:
+        with self.lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.close()
+
+    def before_fork(self) -> None:
+        self.close()  # With one left open across a fork, the child's commits can vanish.
+
+    def _identify(self) -> Sequence[Any]:
+        try:
+            found = [os.stat(self._path + suffix) for suffix in ("", "-wal")]
+        except FileNotFoundError:
+            return ()
+        return [(each.st_dev, each.st_ino) for each in found]
+
+    def _leave(self, connection: sqlite3.Connection) -> None:
+        self.replacements += 1
+        try:  # A log left beside the path would be played onto the new file.
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        finally:
+            self.close()

@@ -1,0 +1,112 @@
+"""Time that a wait moves, instead of sleeping through it."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+from .._model.checks import SECOND, Duration, instant
+from .._system.clock import MovableClock, WaitClock, real_seconds
+from .._system.sleepers import Sleeper
+
+# How many turns of its loop a task lets go by without news, before it takes the loop to be idle.
+_QUIET_TURNS = 16
+_HEAD_START = 0.002  # real seconds for the threads just admitted to get going
+
+
+class SimulatedTime(WaitClock):
+    """A reading in microseconds. `on_move` hears of each move."""
+
+    def __init__(self, micros: int, on_move: Callable[[int], object] = int) -> None:
+        super().__init__(self.read)
+        self._micros = micros
+        self._on_move = on_move
+        self._news = 0
+        self._tickets = count()
+        self._sleepers: dict[object, list[tuple[int, int, Sleeper]]] = {}  # by event loop
+
+    def read(self) -> int:
+        """Return the time."""
+        return self._micros
+
+    def now(self) -> int:
+        self._news += 1  # A waiter has just run, so others may be about to.
+        return self._micros
+
+    def move_by(self, micros: int) -> None:
+        """Move the time."""
+        with self.lock:
+            self._on_move(micros)
+            self._micros += micros
+
+    async def skip(
+        self, sleeper: Sleeper, now: int, wait: int, is_exact: bool, has_followed: bool
+    ) -> bool:
+        # Running calls get real time, but one may be waiting for the call that it is nested in.
+        if not (is_exact or self.stands_still(now)):
+            return False
+        if sleeper.loop is not None:
+            await self._move_in_turn(now + wait, sleeper)
+        else:
+            if has_followed:
+                await sleeper.sleep(_HEAD_START)
+            if not sleeper.woken:
+                self._reach(now + wait)
+        if not is_exact:  # It has been still for long enough.
+            self._reading, self._slept_until = self._micros, real_seconds()
+        return True
+
+    async def _move_in_turn(self, deadline: int, sleeper: Sleeper) -> None:
+        """Move to `deadline`, after the waits in the same loop that end sooner, unless woken."""
+        sleepers = self._sleepers.setdefault(sleeper.loop, [])
+        entry = (deadline, next(self._tickets), sleeper)
+        insort(sleepers, entry)
+        try:
+            quiet, news = 0, self._news
+            while self._micros < deadline and not sleeper.woken:
+                if sleepers[0] is not entry:
+                    await sleeper.sleep(math.inf)
+                elif quiet < _QUIET_TURNS:
+                    await sleeper.sleep(0)
+                else:
+                    self._reach(deadline)
+                quiet, news = quiet + 1 if news == self._news else 0, self._news
+        finally:
+            del sleepers[bisect_left(sleepers, entry)]
+            if sleepers:
+                sleepers[0][2].nudge()
+            else:
+                del self._sleepers[sleeper.loop]
+
+    def _reach(self, deadline: int) -> None:
+        with self.lock:
+            self.move_by(max(0, deadline - self._micros))
+
+
+class FrozenTime(MovableClock):
+    """What `frozen_time` yields."""
+
+    def __init__(self, freezer: Any, start: int) -> None:
+        self._start = start
+        self._time = SimulatedTime(start, lambda by: freezer.tick(timedelta(microseconds=by)))
+        super().__init__(self._time.read, self._time)
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds that ticks and waits have added since the block began."""
+        return (self._time.read() - self._start) / SECOND
+
+    def now(self) -> float:
+        """Return the same as `elapsed`."""
+        return self.elapsed
+
+    def tick(self, seconds: Duration = 1) -> None:
+        """Move time on by `seconds`."""
+        self._time.move_by(instant(seconds, "seconds"))
+
+    def __repr__(self) -> str:
+        return f"<frozen time, {self.elapsed} s elapsed>"
