@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import throttle
-from servers import RedisServer
+from servers import PostgresServer, RedisServer
 from throttle import RateLimiter
 from throttle.testing import FixedClock
 
@@ -52,20 +52,40 @@ def own_redis(tmp_path):
         yield server
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A server that tests share, and so must leave running."""
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def own_postgres(postgres_server):
+    """A server that the test may stop. Making a new one for each would take too long."""
+    yield postgres_server
+    if postgres_server.process.poll() is not None:
+        postgres_server.start()
+
+
+@pytest.fixture(params=["redis", "postgres"])
+def own_server(request):
+    return request.getfixturevalue(f"own_{request.param}")
+
+
 def url_of(kind, request):
-    if kind == "redis":
-        return request.getfixturevalue("redis_server").url
+    if kind in ("redis", "postgres"):
+        return request.getfixturevalue(f"{kind}_server").url
     if kind == "sqlite":
         return f"sqlite:///{request.getfixturevalue('tmp_path')}/limits.db"
     return "memory://"
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
 def store(request):
     return url_of(request.param, request)
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def shared_store(request):
     return url_of(request.param, request)
 

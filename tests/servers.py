@@ -1,13 +1,14 @@
-"""Real Redis servers, and a proxy that can misbehave, on loopback."""
+"""Real Redis and PostgreSQL servers, on loopback."""
 
 import contextlib
+import glob
 import os
-import select
 import shutil
 import signal
 import socket
 import subprocess
-import threading
+import tempfile
+from pathlib import Path
 
 import pytest
 import redis
@@ -15,20 +16,29 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from support import wait_until
+from throttle.stores import PostgresStore, RedisStore
 
 
-def server_program():
-    found = shutil.which("redis-server") or shutil.which("valkey-server")
-    wanted = os.environ.get("THROTTLE_TEST_SERVER") or found
-    if wanted:
-        return wanted
-    missing = (
-        "no redis-server or valkey-server on PATH, so the Redis tests did not run: "
-        "get one with `apt install redis-server` or `brew install redis`"
-    )
+def program(*names, package, also_in=()):
+    """Return the first of `names` that is installed. Without one, skip the test, or fail in CI."""
+    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin", *also_in])
+    for name in names:
+        if found := shutil.which(name, path=path):
+            return found
+    missing = f"no {' or '.join(names)} was found, so its tests did not run: install {package}"
     if os.environ.get("CI"):
         pytest.fail(missing)
     pytest.skip(missing)
+
+
+def server_program():
+    wanted = os.environ.get("THROTTLE_TEST_SERVER")
+    return wanted or program("redis-server", "valkey-server", package="redis-server")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def free_port():
@@ -38,6 +48,8 @@ def free_port():
 
 
 class RedisServer:
+    refusal = redis.ConnectionError
+
     def __init__(self, folder, *options, password=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
@@ -47,6 +59,14 @@ class RedisServer:
         self.client = redis.Redis(
             "127.0.0.1", self.port, password=password, retry=Retry(NoBackoff(), 1)
         )
+
+    def store(self, port=None, **options):
+        return RedisStore(f"redis://127.0.0.1:{port or self.port}/0", **options)
+
+    def crash(self):
+        """Go down, keeping the data."""
+        self.client.save()
+        self.kill()
 
     def start(self):
         self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
@@ -78,11 +98,11 @@ class RedisServer:
 
 
 @contextlib.contextmanager
-def redis_cluster(folder):
+def redis_cluster(folder, *more_options):
     with contextlib.ExitStack() as stack:
         nodes, buses = [], [free_port() for _ in range(3)]
         for number, bus in enumerate(buses):
-            options = ["--cluster-enabled", "yes", "--cluster-port", str(bus)]
+            options = ["--cluster-enabled", "yes", "--cluster-port", str(bus), *more_options]
             options += ["--cluster-config-file", f"nodes-{number}.conf"]
             nodes.append(node := stack.enter_context(RedisServer(folder, *options)))
             node.client.execute_command("CLUSTER ADDSLOTS", *range(16384)[number * 5462 :][:5462])
@@ -95,48 +115,100 @@ def redis_cluster(folder):
         yield nodes
 
 
-class LossyProxy:
-    """Forwards to a server. While `drops` is positive, a script's reply is lost instead."""
+class PostgresServer:
+    """PostgreSQL will not run as root, so then it runs as nobody, in a folder of its own."""
 
-    def __init__(self, port):
-        self.drops = 0
-        self._target = ("127.0.0.1", port)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.settimeout(0.05)
-        self.port = self._listener.getsockname()[1]
-        self._open = True
-        self._threads = [threading.Thread(target=self._accept)]
+    def __init__(self):
+        import psycopg
+
+        self.refusal = psycopg.OperationalError
+        self._psycopg = psycopg
+        debian = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
+        self._initdb, self._postgres = (
+            program(name, package="postgresql", also_in=debian) for name in ("initdb", "postgres")
+        )
+        self.port = free_port()
+        self.url = self.url_at(self.port)
+        self.as_user = {"user": 65534} if os.geteuid() == 0 else {}
+
+    def url_at(self, port, user="postgres"):
+        return f"postgresql://{user}@127.0.0.1:{port}/postgres?sslmode=disable"
+
+    def store(self, port=None, **options):
+        return PostgresStore(self.url_at(port or self.port), **options)
+
+    def query(self, statement):
+        with self._psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
 
     def __enter__(self):
-        self._threads[0].start()
-        return self
+        self.folder = tempfile.mkdtemp(prefix="throttle-postgres-")
+        if self.as_user:
+            shutil.chown(self.folder, self.as_user["user"])
+        options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        command = [self._initdb, "-D", f"{self.folder}/data", *options]
+        subprocess.run(command, check=True, capture_output=True, cwd="/", **self.as_user)
+        return self.start()
 
     def __exit__(self, *error):
-        self._open = False
-        for thread in self._threads:
-            thread.join()
-        self._listener.close()
+        self.kill()
+        shutil.rmtree(self.folder)
 
-    def _accept(self):
-        while self._open:
-            with contextlib.suppress(TimeoutError):
-                client, _ = self._listener.accept()
-                self._threads.append(threading.Thread(target=self._relay, args=[client]))
-                self._threads[-1].start()
+    def start(self):
+        command = [self._postgres, "-D", f"{self.folder}/data", "-h", "127.0.0.1", "-k", ""]
+        command += ["-p", str(self.port), *self.settings]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd="/", **self.as_user)
 
-    def _relay(self, client):
-        with client, socket.create_connection(self._target) as server:
-            asked = b""
-            while self._open:
-                for source in select.select([client, server], [], [], 0.05)[0]:
-                    data = source.recv(65536)
-                    if not data:
-                        return
-                    if source is client:
-                        asked = data
-                        server.sendall(data)
-                    elif self.drops and b"EVALSHA" in asked and b"NOSCRIPT" not in data:
-                        self.drops -= 1
-                        return
-                    else:
-                        client.sendall(data)
+        def answers():
+            with contextlib.suppress(self.refusal):
+                return self.query("SELECT 1")
+
+        wait_until(answers, timeout=30)
+        return self
+
+    settings = ("-c", "fsync=off")
+
+    def kill(self):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait()
+
+    crash = kill
+
+    @contextlib.contextmanager
+    def hung(self):
+        pid = self.process.pid
+        os.kill(pid, signal.SIGSTOP)
+        backends = [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
+        for backend in backends:
+            os.kill(backend, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for each in (*backends, pid):
+                os.kill(each, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def running(command, port, **options):
+    """Run a server program until the block ends."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **quiet | options) as process:
+        try:
+            wait_until(lambda: is_listening(port), timeout=30)
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def pgbouncer(server):
+    """Yield the port of a PgBouncer in transaction mode, with fewer sessions than clients."""
+    port, settings = free_port(), Path(server.folder, "pgbouncer.ini")
+    settings.write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=postgres\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+    )
+    with running([program("pgbouncer", package="pgbouncer"), settings], port, **server.as_user):
+        yield port

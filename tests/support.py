@@ -10,6 +10,8 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from throttle.stores import PostgresStore, RedisStore, SQLiteStore
+
 ROOT = Path(__file__).parent.parent
 ALGORITHMS = ["sliding_window", "token_bucket", "fixed_window"]
 
@@ -39,6 +41,13 @@ def in_thread(function, *args, **kwargs):
     future = pool.submit(function, *args, **kwargs)
     pool.shutdown(wait=False)
     return future
+
+
+def store_at(url, **options):
+    """Return the store that a URL names, with options."""
+    if url.startswith("sqlite"):
+        return SQLiteStore(url.removeprefix("sqlite:///"), **options)
+    return (PostgresStore if url.startswith("postgres") else RedisStore)(url, **options)
 
 
 def passes(limiter, key=None, **options):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support import ALGORITHMS, Boom
 from throttle import RateLimiter, RateLimitExceeded, Rule
-from throttle.stores import RedisStore, SQLiteStore
+from throttle.stores import SQLiteStore
 from throttle.testing import FixedClock
 
 TEN_YEARS = 3650 * 86_400
@@ -116,11 +116,11 @@ class Player:
         return answer, [self.limiter.status(tier=tier) for tier in self.tiers]
 
 
-@pytest.fixture(scope="module", params=["sqlite", "redis"])
+@pytest.fixture(scope="module", params=["sqlite", "redis", "postgres"])
 def shared(request, tmp_path_factory):
-    if request.param == "redis":
-        return RedisStore(request.getfixturevalue("redis_server").url, lease=TEN_YEARS)
-    return SQLiteStore(tmp_path_factory.mktemp("differential") / "limits.db", lease=TEN_YEARS)
+    if request.param == "sqlite":
+        return SQLiteStore(tmp_path_factory.mktemp("differential") / "limits.db", lease=TEN_YEARS)
+    return request.getfixturevalue(f"{request.param}_server").store(lease=TEN_YEARS)
 
 
 def compare(shared, script):

@@ -10,7 +10,8 @@ from freezegun import freeze_time
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from servers import LossyProxy, RedisServer, redis_cluster
+from relay import Relay
+from servers import RedisServer, redis_cluster
 from support import Boom, passes, passes_async, wait_until
 from throttle import RateLimiter, Rule, StoreUnavailable
 from throttle.stores import RedisStore
@@ -98,7 +99,7 @@ def test_a_script_flush_or_a_restart_between_two_calls(own_redis, through):
 
 
 def test_a_lost_reply_is_an_error_charged_once_whose_slot_is_freed(redis_server, name):
-    with LossyProxy(redis_server.port) as proxy:
+    with Relay(redis_server.port) as proxy:
         url = f"redis://127.0.0.1:{proxy.port}"
         limiter = RateLimiter(5, 3600, max_in_flight=1, name=name, store=url)
         assert passes(limiter)
@@ -113,7 +114,7 @@ def test_a_lost_reply_is_an_error_charged_once_whose_slot_is_freed(redis_server,
 def test_a_client_that_retries_charges_once(redis_server, name, decode_responses):
     options = {"retry": Retry(NoBackoff(), 5), "decode_responses": decode_responses}
     with (
-        LossyProxy(redis_server.port) as proxy,
+        Relay(redis_server.port) as proxy,
         redis.Redis("127.0.0.1", proxy.port, **options) as client,
     ):
         limiter = RateLimiter(10, 3600, name=name, store=RedisStore(client))

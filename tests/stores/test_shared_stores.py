@@ -17,17 +17,11 @@ from support import (
     passes_async,
     run_python,
     start_python,
+    store_at,
     until,
     wait_until,
 )
 from throttle import RateLimiter, Rule
-from throttle.stores import RedisStore, SQLiteStore
-
-
-def store_at(url, **options):
-    if url.startswith("sqlite"):
-        return SQLiteStore(url.removeprefix("sqlite:///"), **options)
-    return RedisStore(url, **options)
 
 
 def test_eight_processes_racing_on_a_new_store_admit_exactly_the_limit(shared_store, name):
@@ -235,6 +229,7 @@ def test_a_task_cancelled_while_the_store_answers_spends_nothing(shared_store, n
     ("missing", "code"),
     [
         ("redis", "throttle.RateLimiter(1, 1, name='x', store='redis://127.0.0.1')"),
+        ("psycopg", "throttle.RateLimiter(1, 1, name='x', store='postgresql://127.0.0.1/db')"),
         ("freezegun", "throttle.testing.frozen_time().__enter__()"),
         ("opentelemetry", "throttle.otel.instrument()"),
     ],

@@ -11,7 +11,7 @@ from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import Refusal
+from .._model.operations import PAID, Refusal
 from .limiter import RateLimiter, core_of
 from .selectors import Args, Kwargs, Select
 
@@ -27,7 +27,7 @@ class Decoration:
 
     __slots__ = (
         *("label", "terms", "limiter", "core", "find_limiter", "key", "key_position"),
-        *("plain_cost", "_cost", "_tier", "_priority", "_selects"),
+        *("plain_cost", "_cost", "_tier", "_priority", "_selects", "_is_plain"),
     )
 
     def __init__(
@@ -52,7 +52,7 @@ class Decoration:
         self._priority: Any = priority
         self._selects = bool(callable(cost) or tier or callable(priority))
         needs_more = tier or priority or terms.actual_cost or terms.pause_on or terms.hold
-        is_plain = not (needs_more or terms.retries)
+        self._is_plain = is_plain = not (needs_more or terms.retries)
         self.plain_cost: int = cost if is_plain and isinstance(cost, int) else _NOT_PLAIN
 
     def bind(self, limiter: RateLimiter) -> RateLimiter:
@@ -64,8 +64,9 @@ class Decoration:
     def stack_on(self, inner: Decoration) -> None:
         """Count calls from when `inner` lets the body start, if they may wait at or below it."""
         if inner.terms.blocks or inner.terms.inner:
-            self.terms.inner, inner.terms.is_inner = inner.terms, True
+            self.terms.stack_on(inner.terms)
             self.plain_cost = inner.plain_cost = _NOT_PLAIN
+            self._is_plain = inner._is_plain = False
 
     def core_for(self, instance: Any, args: Args, kwargs: Kwargs) -> Core:
         """Find the limiter of a call."""
@@ -76,24 +77,40 @@ class Decoration:
     def new_call(self, instance: Any, args: Args, kwargs: Kwargs) -> Call:
         """Run the selectors, and check what they give."""
         core = self.core or self.core_for(instance, args, kwargs)
-        return self.call_at(core, self.key(instance, args, kwargs), None, instance, args, kwargs)
+        key = self.key(instance, args, kwargs)
+        return self._call(core, key, self._cost_of(instance, args, kwargs), instance, args, kwargs)
 
     def call_at(
         self, core: Core, key: Hashable, verdict: object, instance: Any, args: Args, kwargs: Kwargs
-    ) -> Call:
-        """Do the rest of `new_call`, for a call that the shortcut may have refused."""
-        cost, tier, priority = self._cost, None, self._priority
-        if self._selects:
-            if callable(cost):
-                cost = cost(instance, args, kwargs)
-            if self._tier:
-                tier = self._tier(instance, args, kwargs)
-            if callable(priority):
-                priority = priority_of(priority(instance, args, kwargs))
-        call = Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
-        if type(verdict) is Refusal:
+    ) -> Call | None:
+        """Do the rest of `new_call`, for a call that the shortcut did not admit.
+
+        One that only needed its cost selected gets that chance now, and gives None if it passes.
+        """
+        if not self._selects:
+            cost = self._cost
+            call = Call(levels_of(core, key, cost, None), cost, self._priority, self.terms)
+        else:
+            cost = self._cost_of(instance, args, kwargs)
+            if self._is_plain and type(cost) is int and not (core.waiting or core.is_remote):
+                verdict = (charges := core.shortcut.get(cost)) and core.accounts.take(key, charges)
+                if verdict is PAID:
+                    return None
+            call = self._call(core, key, cost, instance, args, kwargs)
+        if verdict and type(verdict) is Refusal:
             call.refusal = verdict
         return call
+
+    def _cost_of(self, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self._cost(instance, args, kwargs) if callable(self._cost) else self._cost
+
+    def _call(
+        self, core: Core, key: Hashable, cost: Cost, instance: Any, args: Args, kwargs: Kwargs
+    ) -> Call:
+        tier, priority = self._tier and self._tier(instance, args, kwargs), self._priority
+        if callable(priority):
+            priority = priority_of(priority(instance, args, kwargs))
+        return Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
 
 
 def check_retries(terms: Terms, core: Core) -> None:

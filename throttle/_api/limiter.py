@@ -10,7 +10,7 @@ from typing import Any, Self
 from .._engine.admission import Admission
 from .._engine.call import Call
 from .._engine.core import Core
-from .._engine.level import Level, levels_of
+from .._engine.level import Level, level_of, levels_of
 from .._engine.line import lines
 from .._engine.policy import Policy, RulesOf, TierOf, Tiers
 from .._engine.terms import AT_ONCE, Mode, Terms
@@ -176,6 +176,7 @@ class RateLimiter:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
         terms = Terms(mode, max_wait, hold)
         terms.refundable, terms.is_estimate = True, cost != 1
+        terms.is_open |= terms.is_estimate
         return Permit(levels_of(self._core, key, cost, tier), cost, priority_of(priority), terms)
 
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
@@ -200,11 +201,11 @@ class RateLimiter:
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Return the key's standing at this level. Spends nothing."""
-        return run_to_end(_status(Level(self._core, key, 0, tier, query=True), is_async=False))
+        return run_to_end(_status(level_of(self._core, key, 0, tier, query=True), is_async=False))
 
     async def status_async(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Do as `status`, without blocking the event loop."""
-        return await _status(Level(self._core, key, 0, tier, query=True), is_async=True)
+        return await _status(level_of(self._core, key, 0, tier, query=True), is_async=True)
 
     def pause(self, key: Hashable, seconds: Duration) -> None:
         """Stop every caller of the key for `seconds`. Never shortens an earlier pause."""
@@ -294,7 +295,7 @@ class RateLimiter:
                 "a timestamp works only in memory, and with no parent: drop it, or give the "
                 "limiter a clock="
             )
-        verdict = accounts.take_at(key, Level(core, key, 1, None).charges, timestamp)
+        verdict = accounts.take_at(key, level_of(core, key, 1, None).charges, timestamp)
         refusal = verdict if isinstance(verdict, Refusal) else None
         if core.listeners.all and refusal:
             event = Event("rejected", core.name, key, 1, 0.0, refusal.retry_after, refusal.rule)

@@ -13,7 +13,7 @@ from types import CoroutineType
 from typing import Any
 
 from .._engine.call import Call
-from .._model.operations import PAID, Ending
+from .._model.operations import FAILED, PAID, RETURNED
 from .._system.sleepers import run_to_end, running_loop
 from .decoration import Decoration
 from .selectors import Args, Kwargs
@@ -34,16 +34,17 @@ def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapp
 def run_call(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
     """Run `body` as a sync call, again for as long as it is refused and may be retried."""
     try:
-        call.start()
+        if not call.starts_at_once():
+            run_to_end(call.wait_to_start())
         while True:
             try:
                 result = body(*args, **kwargs)
             except Exception as error:
-                call.end(Ending.FAILED, error)
+                call.end(FAILED, error)
                 if not (call.was_refused and run_to_end(call.goes_again())):
                     raise
             else:
-                call.end(Ending.RETURNED, result)
+                call.end(RETURNED, result)
                 if not (call.was_refused and run_to_end(call.goes_again())):
                     return result
     except BaseException:
@@ -55,18 +56,18 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
     """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
     call.is_async = True
     try:
-        if not call.starts_at_once():
+        if not (call.is_admitted or call.starts_at_once()):
             await call.wait_to_start()
         while True:
             try:
                 result = await body(*args, **kwargs)
             except Exception as error:
-                if work := call.end(Ending.FAILED, error):
+                if work := call.end(FAILED, error):
                     await work
                 if not (call.was_refused and await call.goes_again()):
                     raise
             else:
-                if work := call.end(Ending.RETURNED, result):
+                if work := call.end(RETURNED, result):
                     await work
                 if not (call.was_refused and await call.goes_again()):
                     return result
@@ -86,11 +87,8 @@ def _for_function(use: Decoration, is_sure: bool = True) -> Wrapper:
         key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
         charges = None if core.waiting else core.shortcut.get(use.plain_cost)
         verdict = None if charges is None else core.accounts.take(key, charges)
-        if verdict is PAID:
-            result = wrapped(*args, **kwargs)
-        else:
-            call = use.call_at(core, key, verdict, instance, args, kwargs)
-            result = run_call(call, wrapped, args, kwargs)
+        call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
+        result = wrapped(*args, **kwargs) if call is None else run_call(call, wrapped, args, kwargs)
         if type(result) is suspect:
             suspect = None
             warnings.warn(
@@ -113,9 +111,9 @@ def _for_coroutine(use: Decoration) -> Wrapper:
         is_closed = core.waiting or core.accounts.is_shared  # whose I/O would block the loop
         charges = None if is_closed else core.shortcut.get(use.plain_cost)
         verdict = None if charges is None else core.accounts.take(key, charges)
-        if verdict is PAID:
+        call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
+        if call is None:
             return await wrapped(*args, **kwargs)
-        call = use.call_at(core, key, verdict, instance, args, kwargs)
         return await run_call_async(call, wrapped, args, kwargs)
 
     return wrapper
@@ -138,6 +136,7 @@ def _for_hidden_coroutine(use: Decoration) -> Wrapper:
 
     async def end_after(call: Call, coroutine: Any, again: Function) -> Any:
         coroutines = [coroutine]
+        call.set_active(True)
         return await run_call_async(
             call, lambda: coroutines.pop() if coroutines else again(), (), {}
         )
@@ -174,7 +173,7 @@ def _for_generator(use: Decoration) -> Wrapper:
                     is_done = isinstance(error, StopIteration)
                     value = error.value if isinstance(error, StopIteration) else None
                     result = item if value is None else value
-                    call.end(*((Ending.RETURNED, result) if is_done else (Ending.FAILED, error)))
+                    call.end(*((RETURNED, result) if is_done else (FAILED, error)))
                     if call.was_refused and not has_yielded and run_to_end(call.goes_again()):
                         inner = wrapped(*args, **kwargs)
                         step = inner.send
@@ -215,7 +214,7 @@ def _for_async_generator(use: Decoration) -> Wrapper:
                     item = await step
                 except Exception as error:
                     is_done = isinstance(error, StopAsyncIteration)
-                    ending = (Ending.RETURNED, item) if is_done else (Ending.FAILED, error)
+                    ending = (RETURNED, item) if is_done else (FAILED, error)
                     if work := call.end(*ending):
                         await work
                     if call.was_refused and not has_yielded and await call.goes_again():
@@ -232,7 +231,7 @@ def _for_async_generator(use: Decoration) -> Wrapper:
                     call.set_active(True)
                     await inner.aclose()
                     # `aclose` is awaited, so the slot can be free by the time it returns.
-                    if work := call.end(Ending.FAILED):
+                    if work := call.end(FAILED):
                         await work
                     raise
                 except BaseException as error:

@@ -8,13 +8,15 @@ from typing import Any
 from .._model.checks import Cost
 from .._model.errors import StoreUnavailable
 from .._model.operations import (
+    JOINS,
+    LEADS,
+    LINE,
+    PASSES_BY,
     PASSING_BY,
-    UNTIL_RENEWED,
-    Blocker,
+    SKIPS,
     Peek,
     Receipt,
     Refusal,
-    Role,
     Snapshot,
     Standing,
     Take,
@@ -29,7 +31,7 @@ from .places import Line
 from .terms import Terms
 from .watchdog import patrol
 
-_SKIPPING = Standing(Role.SKIPS)
+_SKIPPING = Standing(SKIPS)
 
 
 class Admission:
@@ -39,10 +41,10 @@ class Admission:
     `blamed` is the one with the longest wait.
     """
 
-    __slots__ = (
-        *("levels", "cost", "priority", "terms", "id", "order", "is_async", "is_remote"),
-        *("stopped_at", "blamed", "refusal"),
-    )
+    # Most calls leave these as they are, and so need not set them.
+    is_async = False
+    stopped_at = blamed = 0
+    refusal: Refusal | None = None  # that of `blamed`
 
     def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
         self.levels = levels
@@ -50,30 +52,21 @@ class Admission:
         self.priority = priority
         self.terms = terms
         self.id = self.order = process.next_id()  # A retry has a new id, and keeps its order.
-        self.is_async = False
-        self.is_remote = levels[0].issuer.is_shared
-        if len(levels) > 1:
-            self.is_remote = any(level.issuer.is_shared for level in levels)
-        self.stopped_at = self.blamed = 0
-        self.refusal: Refusal | None = None  # the one of `blamed`
+        self.is_remote = levels[0].core.is_remote
 
     def take_for(self, level: Level, standing: Standing) -> Take:
         """Return what asks `level` for the call, under the rules now in force."""
         if level.policy is not level.core.policy:
             level.follow_policy(self.cost)
         terms, charges = self.terms, level.charges
-        slots = level.policy.max_in_flight if terms.has_end and not level.use else 0
-        hold = UNTIL_RENEWED if terms.inner else terms.hold
-        reports = charges.learns and terms.has_end
-        # What a task or an earlier store was granted may have to be given back.
-        refundable = terms.refundable or (
-            self.is_remote and (self.is_async or len(self.levels) > 1)
-        )
-        has_id = slots or hold or refundable or reports or standing.role != Role.PASSES_BY
-        level.take = Take(
-            charges, self.id if has_id else 0, hold, slots, refundable, reports, standing
-        )
-        return level.take
+        hold, refundable, slots, reports = terms.first_hold, terms.refundable, 0, False
+        if terms.has_end:
+            slots, reports = 0 if level.use else level.policy.max_in_flight, charges.learns
+        if self.is_remote and (self.is_async or len(self.levels) > 1):
+            refundable = True  # What a task or an earlier store was granted may have to go back.
+        call_id = self.id if hold or slots or refundable or reports or standing.role else 0
+        level.take = take = Take(charges, call_id, hold, slots, refundable, reports, standing)
+        return take
 
     async def ask(
         self, standings: Sequence[Standing], once_sent: Callable[[], None] | None = None
@@ -126,7 +119,7 @@ class Admission:
         due, theirs = line.due, line.refusal
         wait = 0 if due is None else max(0, due - self.clock_owner().home.clock.now())
         self.blamed = level
-        self.refusal = Refusal(wait, theirs.rule if theirs else None, Blocker.LINE)
+        self.refusal = Refusal(wait, theirs.rule if theirs else None, LINE)
         return self.refusal
 
     def clock_owner(self) -> Level:
@@ -156,7 +149,7 @@ class Admission:
         self.blamed, self.refusal = max(refusals, key=lambda each: each[1].wait)
         for at, level in enumerate(self.levels):
             take = level.take
-            has_ticket = take and take.standing.role in (Role.JOINS, Role.LEADS)
+            has_ticket = take and take.standing.role in (JOINS, LEADS)
             if not (has_ticket and at == self.stopped_at and level.home.accounts.is_shared):
                 level.take = None
         return lowest
@@ -165,7 +158,7 @@ class Admission:
         longest = self.hint_behind(line, level)
         for at, snapshot in enumerate(snapshots):
             if (own := snapshot.refusal) and own.wait >= longest.wait:
-                self.blamed, longest = at, Refusal(own.wait, own.rule, Blocker.LINE)
+                self.blamed, longest = at, Refusal(own.wait, own.rule, LINE)
         self.refusal = longest
         return longest
 
@@ -197,5 +190,5 @@ class Admission:
                 # The line is flowing, so there may well be room for all of it and this call too.
                 if not standings[stop.level].ahead:
                     ahead = dict(line.costs)
-                    standings[stop.level] = Standing(Role.PASSES_BY, priority, 0, ahead, line.slots)
+                    standings[stop.level] = Standing(PASSES_BY, priority, 0, ahead, line.slots)
         return standings, None

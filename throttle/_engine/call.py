@@ -11,7 +11,19 @@ from weakref import ref
 from .._model.checks import SECOND, Cost
 from .._model.errors import RateLimitExceeded
 from .._model.events import Event
-from .._model.operations import PASSING_BY, Ending, Operation, Pause, Refusal, Renew, Role, Standing
+from .._model.operations import (
+    FAILED,
+    JOINS,
+    PASSES_BY,
+    PASSING_BY,
+    RETURNED,
+    RUNNING,
+    Operation,
+    Pause,
+    Refusal,
+    Renew,
+    Standing,
+)
 from .._system.locks import clean_up_elsewhere
 from .._system.process import process
 from .._system.sleepers import run_to_end
@@ -21,7 +33,6 @@ from .level import Level, in_groups
 from .line import lines
 from .listeners import log_failure
 from .slots import SlotUse, enclosing_use, generator_around
-from .terms import Terms
 from .wait import Wait
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short
@@ -36,27 +47,16 @@ class Call(Admission):
     One interrupt can strike only one of the two, so whatever the call had is always given back.
     """
 
-    __slots__ = (
-        *("is_admitted", "is_over", "was_refused", "_ending", "_is_open", "_is_heard", "_pause"),
-        *(
-            "_wait",
-            "_waited",
-            "_attempts",
-            "_outer",
-            "_has_begun",
-            "_has_posted",
-            "outlived_by",
-            "__weakref__",
-        ),
-    )
-
-    def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
-        Admission.__init__(self, levels, cost, priority, terms)
-        self.is_admitted = self.is_over = self.was_refused = self._is_heard = False
-        self._has_posted, self._has_begun = False, not terms.inner
-        self._ending = self._pause = self._waited = self._attempts = 0
-        self._wait: Wait | None = None
-        self.outlived_by: Callable[[object], bool] | None = None  # tells a result that goes on
+    is_admitted = is_over = was_refused = False
+    outlived_by: Callable[[object], bool] | None = None  # tells a result whose work goes on
+    _ending = RUNNING
+    _is_open = False  # whether its end matters
+    _awaits_reply = False  # whether a learner is yet to hear of it
+    _is_awaited = False  # whether the store is to hear of its end even if there is no news
+    _has_begun = False
+    _pause = _waited = _attempts = 0
+    _wait: Wait | None = None
+    _outer: Call | None = None
 
     @property
     def has_retries(self) -> bool:
@@ -72,14 +72,10 @@ class Call(Admission):
     def starts_at_once(self) -> bool:
         """Admit the call if that takes no I/O, no waiting and no telling."""
         level = self.levels[0]
-        if self.is_admitted:  # Its work goes on in another form.
-            self.set_active(True)
-            return True
-        if self.is_remote or self.refusal or self.terms.is_inner or level.home.lines:
+        if not level.core.is_quiet or level.home.lines or self.refusal or self.terms.is_inner:
             return False
-        if level.core.parent or level.core.listeners.all:
-            return False
-        self._find_enclosing(level)
+        if level.policy.max_in_flight:
+            self._find_enclosing(level)
         verdict = level.issuer.apply(level.key, self.take_for(level, PASSING_BY))
         if type(verdict) is Refusal:
             self.refusal, level.take = verdict, None
@@ -97,15 +93,17 @@ class Call(Admission):
     async def admit(self) -> Refusal | None:
         """Get the call admitted, waiting if it may. Return why not."""
         levels, terms, waited = self.levels, self.terms, 0
+        self.is_over = False
         for level in levels:
-            self._find_enclosing(level)
+            if level.policy.max_in_flight:
+                self._find_enclosing(level)
         is_refused = self.refusal is not None  # by a shortcut
         if not (is_refused or terms.blocks):
             is_refused = await self.pass_by() is not None
         elif terms.blocks:
             is_refused = is_refused or any(level.key in level.home.lines for level in levels)
             if not is_refused:
-                role = Role.JOINS if self.is_remote else Role.PASSES_BY
+                role = JOINS if self.is_remote else PASSES_BY
                 is_refused = (
                     await self.ask([Standing(role, self.priority)] * len(levels)) is not None
                 )
@@ -119,6 +117,9 @@ class Call(Admission):
         if is_refused:
             self.withdraw(levels)
         else:
+            if terms.is_inner:
+                outer = (latest := _unstarted.get()) and latest()
+                self._outer = outer if outer and outer.terms.inner is terms else None
             self._enter()
             if terms.is_inner and not terms.inner:
                 await self._begin_outer_calls()
@@ -132,8 +133,8 @@ class Call(Admission):
         if not self.has_retries:
             return False
         self._attempts += 1
-        self.is_admitted = self.is_over = self.was_refused = self._is_heard = False
-        self.id, self.refusal, self._ending = process.next_id(), None, Ending.RUNNING
+        self.is_admitted = self.was_refused = self._has_begun = False
+        self.id, self.refusal, self._ending = process.next_id(), None, RUNNING
         for level in self.levels:
             level.start_over()
         if await self.admit():
@@ -172,25 +173,25 @@ class Call(Admission):
         if self.outlived_by and self.outlived_by(outcome):
             self.set_active(False)
             return None
-        self._ending = ending
+        # A call that an inner limiter never let start has no request on its way to hold for.
+        self._ending = RETURNED if terms.inner and not self._has_begun else ending
         if not self._is_open:
             self.is_over = True
             return None
-        keeps_slot = keeps_slot and any(level.use for level in self.levels)
-        if outcome is not UNSEEN:
-            if terms.actual_cost and ending == Ending.RETURNED:
-                outcomes.read_cost(self.levels, terms, outcome)
-            if terms.pause_on:
-                self._pause = outcomes.read_pause(self.levels, terms, outcome)
-        if not self._is_heard:
+        frees_slot = not (keeps_slot and any(level.use for level in self.levels))
+        if terms.actual_cost and ending == RETURNED:
+            outcomes.read_cost(self.levels, terms, outcome)
+        if terms.pause_on and outcome is not UNSEEN:
+            self._pause = outcomes.read_pause(self.levels, terms, outcome)
+        if self._awaits_reply:
             if outcome is not UNSEEN:
                 self._hear(outcome)
-            elif ending == Ending.RETURNED:
+            elif ending == RETURNED:
                 outcomes.accept(self.levels)
         if not self.is_remote:
-            self._post(not keeps_slot)
+            self._post(frees_slot)
             return None
-        work = self._deliver(not keeps_slot)
+        work = self._deliver(frees_slot)
         return work if self.is_async else run_to_end(work)
 
     def leave(
@@ -200,7 +201,7 @@ class Call(Admission):
         if self.is_over:
             return None
         if kind is None or (self.is_admitted and issubclass(kind, Exception)):
-            return self.end(Ending.RETURNED if kind is None else Ending.FAILED, outcome)
+            return self.end(RETURNED if kind is None else FAILED, outcome)
         # A cancelled task cannot wait, and the collector may close a generator anywhere.
         self.abandon(may_wait=not self.is_async and kind is not GeneratorExit)
         return None
@@ -209,40 +210,50 @@ class Call(Admission):
         """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
         if self.is_over:
             return
+        # The collector ends calls this way, and may do so in the middle of anything.
+        guards: list[Any] = [
+            lines,
+            *(each for level in self.levels for each in (level.issuer, level.home.traffic)),
+        ]
+        if any(guard.is_held() for guard in guards):
+            clean_up_elsewhere(self.abandon)
+            return
         if self._wait:
             self._wait.leave()
-        self._ending = self._ending or Ending.FAILED
+        has_begun = self._has_begun or not self.terms.inner
+        self._ending = self._ending or (FAILED if has_begun else RETURNED)
+        if not self.is_admitted:
+            self.withdraw(self.levels)
         if self.is_admitted and may_wait and self.is_remote:
             run_to_end(self._deliver(True))
         else:
             self._post(True)
 
     def _find_enclosing(self, level: Level) -> None:
-        if level.policy.max_in_flight and self.terms.has_end and self.terms.nests and not level.use:
+        if self.terms.nests and not level.use:
             outer = enclosing_use(level.home.traffic.used_by_tasks, level.key)
             level.use = outer and outer.share()
 
     def _enter(self) -> None:
         """Take up what the levels have granted."""
-        terms, is_heard = self.terms, True
-        is_open = terms.hold or terms.pause_on or terms.is_estimate or terms.inner
+        terms = self.terms
+        if terms.is_open:
+            self._is_open, self._is_awaited = True, terms.first_hold != 0
         for level in self.levels:
-            take, traffic = level.take, level.home.traffic
-            if take and take.max_in_flight:
-                level.use = SlotUse(traffic.used_by_tasks, level.key, self.id, level.issuer)
-            if level.use:
-                is_open = True
+            take, use = level.take, level.use
+            assert take
+            if take.max_in_flight:
+                tasks = level.home.traffic.used_by_tasks
+                use = level.use = SlotUse(tasks, level.key, self.id, level.issuer)
+            if use:
+                self._is_open = True
                 if terms.nests:
-                    level.use.activate()
-            if take and take.reports:
-                is_open, is_heard = True, False
+                    use.activate()
+            if take.reports:
+                self._is_open = self._awaits_reply = True
             if terms.is_estimate:
-                traffic.open_estimate(level.key, self.id)
-        self._is_open, self._is_heard, self._has_begun = bool(is_open), is_heard, not terms.inner
-        self.is_admitted, self.is_over = True, False
-        if terms.is_inner:
-            outer = (latest := _unstarted.get()) and latest()
-            self._outer = outer if outer and outer.terms.inner is terms else None
+                level.home.traffic.open_estimate(level.key, self.id)
+        self.is_admitted = True
         if terms.inner:
             _unstarted.set(ref(self))
 
@@ -253,10 +264,10 @@ class Call(Admission):
             outer._has_begun = True
             renew = Renew(outer.id, outer.terms.hold)
             await outer._send([(level, renew) for level in outer.levels], self.is_async)
-            outer = outer._outer if outer.terms.is_inner else None
+            outer = outer._outer
 
     def _hear(self, outcome: object) -> None:
-        self._is_heard = True
+        self._awaits_reply = False
         if refusal := outcomes.read_feedback(self.levels, outcome):
             self.was_refused = True
             own = self.levels[0]
@@ -271,37 +282,28 @@ class Call(Admission):
         else:
             self._post(False)
             if self.is_remote:  # Leaving the block then waits until the store has it.
-                self._is_open = self._has_posted = True
-
-    def _finish(self, level: Level, frees_slot: bool) -> Operation | None:
-        terms, ending = self.terms, self._ending
-        if ending and not self._has_begun:
-            ending = Ending.RETURNED  # No request can be on its way, so the hold need not last.
-        is_open = terms.hold > 0 or terms.inner is not None or self._has_posted
-        return level.finish(self.id, ending, frees_slot, is_open)
+                self._is_open = self._is_awaited = True
 
     def _post(self, frees_slot: bool) -> None:
         """Tell the stores how far the call has come, without waiting for a shared one."""
-        levels = self.levels
-        for level in levels:
-            if lines.is_held() or level.issuer.is_held() or level.home.traffic.is_held():
-                clean_up_elsewhere(self._post, frees_slot)
-                return
-        if not self.is_admitted:
-            self.withdraw(levels)
         if self._pause:
-            accounts = levels[0].home.accounts
-            accounts.post([(accounts, levels[0].key, Pause(self._pause))])
+            own = self.levels[0]
+            own.home.accounts.post([(own.home.accounts, own.key, Pause(self._pause))])
             self._tell_of_pause()
-        for level in levels:
-            if finish := self._finish(level, frees_slot):
-                if level.issuer.is_shared:
-                    level.issuer.post([(level.issuer, level.key, finish)])
+        for level in self.levels:
+            issuer = level.issuer
+            if finish := level.finish(self.id, self._ending, frees_slot, self._is_awaited):
+                if issuer.is_shared:
+                    issuer.post([(issuer, level.key, finish)])
+                elif self.terms.refundable:
+                    level.note_landing(issuer.apply(level.key, finish)[0])
                 else:
-                    stamp = level.issuer.apply(level.key, finish)[0]
-                    if self.terms.refundable:
-                        level.note_landing(stamp)
-        self._close(frees_slot, wakes=True)
+                    issuer.apply(level.key, finish)
+            if frees_slot and self.terms.is_estimate:
+                level.home.traffic.close_estimate(level.key, self.id)
+            if level.home.lines:
+                level.wake_line()
+        self.is_over = self.is_over or frees_slot
 
     async def _deliver(self, frees_slot: bool) -> None:
         """Do as `_post`, and wait for the stores' answers."""
@@ -313,9 +315,15 @@ class Call(Admission):
             except Exception as error:
                 log_failure(own.core.name, "pausing", error)
             self._tell_of_pause()
-        finishes = [(level, self._finish(level, frees_slot)) for level in self.levels]
+        finishes = [
+            (level, level.finish(self.id, self._ending, frees_slot, self._is_awaited))
+            for level in self.levels
+        ]
         await self._send([(level, each) for level, each in finishes if each], self.is_async)
-        self._close(frees_slot, wakes=self.terms.is_estimate)
+        for level in self.levels if frees_slot and self.terms.is_estimate else ():
+            level.home.traffic.close_estimate(level.key, self.id)
+            level.wake_line()
+        self.is_over = self.is_over or frees_slot
 
     async def _send(self, operations: Sequence[tuple[Level, Operation]], is_async: bool) -> None:
         levels = [level for level, _ in operations]
@@ -328,15 +336,6 @@ class Call(Admission):
                 continue
             for level, answer in zip(sent, answers, strict=True):
                 level.note_landing(answer[0] if isinstance(answer, Sequence) else answer)
-
-    def _close(self, is_over: bool, wakes: bool) -> None:
-        for level in self.levels:
-            if is_over and self.terms.is_estimate:
-                level.home.traffic.close_estimate(level.key, self.id)
-            if wakes and level.home.lines:
-                level.wake_line()
-        if is_over:
-            self.is_over = True
 
     def _wake_lines(self) -> None:
         for level in self.levels:

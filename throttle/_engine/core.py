@@ -26,12 +26,14 @@ class Core:
     """What calls pass through.
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
-    `accounts.take`. The table stays empty if the limiter uses a feature that needs more.
+    `accounts.take`. The table stays empty if the limiter uses a feature that needs more. A limiter
+    `is_quiet` if admitting a call involves no I/O, parent or listener.
     """
 
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
-        *("home", "accounts", "waiting", "shortcut", "_homes", "_children", "__weakref__"),
+        *("home", "accounts", "waiting", "shortcut", "is_remote", "is_quiet"),
+        *("_homes", "_children", "__weakref__"),
     )
 
     def __init__(
@@ -70,7 +72,7 @@ class Core:
         if parent:
             parent._children = parent._children or WeakSet()
             parent._children.add(self)
-            parent._refresh()
+            parent.home.traffic.has_children = True
         self._refresh()
 
     def follow_moves(self) -> None:
@@ -114,7 +116,8 @@ class Core:
         """Refuse a cost that would fail at every call."""
         self.check_units(cost, "cost")
         for core in self.chain():
-            core.policy.resolve(core.policy.untiered, cost)
+            if not (core.policy.tiers or core.policy.rules_of):
+                core.policy.resolve(core.policy.untiered, cost)
 
     def check_units(self, cost: Cost, what: str) -> None:
         """Refuse a unit that no level knows."""
@@ -135,9 +138,15 @@ class Core:
         checks_keys = home.accounts.is_shared or home.check_key is check_hashable
         policy = self.policy
         needs_more = self.parent or self.listeners.all or policy.max_in_flight or policy.reader
+        self.is_remote: bool = home.accounts.is_shared or bool(
+            self.parent and self.parent.is_remote
+        )
+        self.is_quiet = not (self.is_remote or self.parent or self.listeners.all)
         self.shortcut: dict[int, Charges] = {}
         if checks_keys and not needs_more:
-            self.shortcut = policy.untiered.by_cost if not (policy.tiers or policy.rules_of) else {}
+            self.shortcut = policy.untiered.by_cost
+        for child in list(self._children or ()):
+            child._refresh()
 
 
 class _Moves(Guarded):

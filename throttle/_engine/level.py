@@ -4,45 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import PAID, Finish, Receipt, Take
+from .._model.operations import ADMITTED, Finish, Receipt, Take
 from ..stores.base import Accounts, Part
 from .core import Core
 from .line import lines
 from .places import Stop
+from .policy import Tier
 from .slots import SlotUse
+
+_PLAIN_KEYS = (str, type(None), int)  # which every store can hold
 
 
 class Level:
-    """Making one checks the key, cost and tier, and spends nothing.
+    """One call at one limiter.
 
     `take` is set while the store may have something of a call that is not yet admitted, and
     `receipt` once it is. `issuer` is the accounts that gave that.
     """
 
-    __slots__ = (
-        *("core", "home", "key", "policy", "tier", "charges", "take", "receipt", "issuer", "use"),
-        *("feedback", "_changes", "_costs"),
-    )
+    # Most calls leave these as they are, and so need not set them.
+    take: Take | None = None
+    receipt: Receipt | None = None
+    use: SlotUse | None = None
+    feedback: Feedback | None = None
+    _changes: dict[str, int] | None = None  # by unit, yet to be sent
+    _costs: dict[str, tuple[int, int]] | None = None  # by unit: (counted, of which refundable)
 
-    def __init__(
-        self, core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False
-    ) -> None:
+    def __init__(self, core: Core, key: Hashable, tier: Tier, charges: Charges) -> None:
         self.core = core
         self.home = core.home
-        self.home.check_key(key)
+        self.issuer: Accounts = core.accounts
         self.key = key
-        self.policy = policy = core.policy
-        self.tier = policy.tier_for(key, tier)
-        self.charges = policy.resolve(self.tier, cost, query)
-        self.take: Take | None = None
-        self.receipt: Receipt | None = None
-        self.issuer: Accounts = self.home.accounts
-        self.use: SlotUse | None = None
-        self.feedback: Feedback | None = None
-        self._changes: dict[str, int] | None = None  # by unit, yet to be sent
-        self._costs: dict[str, tuple[int, int]] | None = None  # (counted, of which refundable)
+        self.policy = core.policy
+        self.tier = tier
+        self.charges = charges
 
     def follow_policy(self, cost: Cost) -> None:
         """Work the charges out again, under the rules now in force."""
@@ -77,15 +75,21 @@ class Level:
         receipt, use, slot_id = self.receipt, self.use, 0
         if use and frees_slot:
             issuer, slot_id = use.issuer or self.issuer, use.give_up()
-            if slot_id and not (receipt and issuer is self.issuer):
-                # This call outlived the one that it was nested in, whose slot is elsewhere.
-                issuer.post([(issuer, self.key, Finish(0, PAID, ending, slot_id))])
+            is_all = receipt is ADMITTED and not (is_open or self.issuer.is_shared)
+            # A call can outlive the one that it was nested in, whose slot may be elsewhere.
+            if slot_id and (is_all or receipt is None or issuer is not self.issuer):
+                issuer.free_slot(self.key, slot_id)
                 slot_id = 0
+            if is_all:
+                return None
         if receipt is None:
             return None
-        changes, feedback, by_rate = self._changes, self.feedback, []
-        self._changes = self.feedback = None
+        changes, feedback = self._changes, self.feedback
+        by_rate: Sequence[tuple[Rate, int]] = ()
+        if feedback:
+            self.feedback = None
         if changes:
+            self._changes = None
             paid = zip(receipt.payers, self.charges.items, strict=True)
             by_rate = [(payer, n) for payer, (rule, *_) in paid if (n := changes.get(rule.unit))]
         if is_open or slot_id or by_rate or receipt.departure:
@@ -103,17 +107,31 @@ class Level:
             lines.wake(self.home.lines, self.key)
 
 
+def level_of(core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False) -> Level:
+    """Check a call's key, cost and tier at one limiter. It spends nothing."""
+    policy = core.policy
+    core.home.check_key(key)
+    chosen = policy.tier_for(key, tier)
+    level = Level(core, key, chosen, policy.resolve(chosen, cost, query))
+    level.policy = policy  # `tier_of` may have taken long enough for the rules to change.
+    return level
+
+
 def levels_of(
     core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False
 ) -> list[Level]:
     """Return a call's levels, its own first."""
     if type(cost) is not int:
         core.check_units(cost, "cost")
-    levels = [Level(core, key, cost, tier, query)]
+    elif type(key) in _PLAIN_KEYS and tier is None and not core.parent:
+        known = core.policy.untiered  # which has no charges if calls choose their rules
+        if cost in known.by_cost:
+            return [Level(core, key, known, known.by_cost[cost])]
+    levels = [level_of(core, key, cost, tier, query)]
     while core.parent:
         key = core.parent_key(key) if core.parent_key else None
         core = core.parent
-        levels.append(Level(core, key, cost, None, query))
+        levels.append(level_of(core, key, cost, None, query))
     return levels
 
 

@@ -42,7 +42,7 @@ class Tier:
 class Policy:
     """Everything that decides whether a call may pass one limiter. Replaced whole, never changed.
 
-    `age` gives the microseconds since `set_rules` made it, or 0.
+    `age` gives the microseconds since `set_rules` made it.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Policy:
         rules_of: RulesOf | None = None,
         max_in_flight: int | None = None,
         reader: Reader | None = None,
-        age: Callable[[], int] = int,
+        age: Callable[[], int] | None = None,
     ) -> None:
         sources = {"rules": rules, "tiers": tiers, "rules_of": rules_of}
         given = [name for name, value in sources.items() if value is not None]
@@ -75,7 +75,7 @@ class Policy:
         self.takes_any_unit = bool(reader or rules_of)
         self.is_empty = not (given or max_in_flight or reader)
         # Only a bucket cares when its rule changed, so only then is a clock read for it.
-        self._age = age if any(rule.algorithm == "token_bucket" for rule in self.rules) else int
+        self._age = age if any(rule.algorithm == "token_bucket" for rule in self.rules) else None
         self._tier_with = lru_cache(_MOST_CACHED)(Tier) if rules_of else Tier
 
     def replacing(self, rules: Rules | None, tiers: Tiers | None, age: Callable[[], int]) -> Policy:

@@ -26,10 +26,12 @@ class SlotUse:
     that belong to tasks, and also tells one limiter's uses from another's.
     """
 
-    __slots__ = (
-        *("by_tasks", "key", "slot_id", "issuer", "users", "forks"),
-        *("is_active", "thread", "task", "generator"),
-    )
+    # Most uses leave these as they are, and so need not set them.
+    is_active = False
+    task: object = None
+    thread = 0
+    users: set[SlotUse] | None = None  # of the slot, once it is shared
+    generator: FrameType | None = None  # that of the `with` block, if it is in one
 
     def __init__(
         self, by_tasks: set[SlotUse], key: Hashable, slot_id: int, issuer: Accounts | None
@@ -38,23 +40,20 @@ class SlotUse:
         self.key = key
         self.slot_id = slot_id
         self.issuer = issuer
-        self.users = {self}
         self.forks = process.forks
-        self.is_active = False
-        self.generator: FrameType | None = None  # that of the `with` block, if it is in one
 
     def share(self) -> SlotUse:
         """Return a use of the same slot, for a nested call."""
         nested = SlotUse(self.by_tasks, self.key, self.slot_id, self.issuer)
-        nested.users = self.users
-        self.users.add(nested)
+        nested.users = self.users = self.users or {self}
+        nested.users.add(nested)
         return nested
 
     def activate(self) -> None:
         """Let the calls that this thread or task makes from now on use the slot."""
         self.thread = threading.get_ident()  # looked up now, since gevent may have replaced it
-        self.task = task = running_task()
-        if task:
+        if (task := running_task()) or self.task:
+            self.task = task
             self.by_tasks.add(self)
         others = _uses.get()
         if len(others) == 1 and not others[0].is_active:
@@ -66,9 +65,13 @@ class SlotUse:
     def give_up(self) -> int:
         """Stop using the slot. Return its id if it is now this process's to free, or else 0."""
         self.is_active = False
-        self.key = self.task = self.generator = self.issuer = None  # A context may keep this.
-        self.by_tasks.discard(self)
-        self.users.discard(self)
+        self.key = self.issuer = None  # A context may keep this.
+        if self.task or self.generator:
+            self.task = self.generator = None
+        if self.by_tasks:
+            self.by_tasks.discard(self)
+        if self.users:
+            self.users.discard(self)
         return 0 if self.users or self.forks != process.forks else self.slot_id
 
 
@@ -79,7 +82,7 @@ def enclosing_use(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
             use.is_active
             and _is_own(use, by_tasks, key)
             # A sync call that runs an event loop lends its slot to one task at a time.
-            and (use.task is running_task() or (not use.task and len(use.users) == 1))
+            and (use.task is running_task() or (not use.task and len(use.users or ()) <= 1))
             and (use.generator is None or _is_running(use.generator))
         ):
             return use
@@ -95,7 +98,7 @@ def slots_stuck_behind(by_tasks: set[SlotUse], key: Hashable, is_async: bool) ->
     if is_async:
         uses = [use for use in _uses.get() if use.is_active and not use.task]
     else:
-        uses = list(by_tasks) if running_loop() else []
+        uses = [use for use in list(by_tasks) if use.task] if running_loop() else []
     return len({use.slot_id for use in uses if _is_own(use, by_tasks, key)})
 
 

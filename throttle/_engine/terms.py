@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from .._model.checks import Cost, Duration, check_callback, check_choice, duration, whole
 from .._model.errors import LimiterRuleInvalidError
+from .._model.operations import UNTIL_RENEWED
 
 Mode = Literal["raise", "block"]
 _MODES = get_args(Mode)
@@ -22,7 +23,7 @@ class Terms:
 
     __slots__ = (
         *("blocks", "max_wait", "hold", "actual_cost", "pause_on", "retries", "has_end", "nests"),
-        *("refundable", "is_estimate", "inner", "is_inner"),
+        *("refundable", "is_estimate", "inner", "is_inner", "first_hold", "is_open"),
     )
 
     def __init__(
@@ -55,10 +56,17 @@ class Terms:
         self.actual_cost = actual_cost
         self.pause_on = pause_on
         self.has_end = has_end
-        self.nests = nests
+        self.nests = nests and has_end
         self.refundable = self.is_estimate = actual_cost is not None
         self.inner: Terms | None = None
         self.is_inner = False
+        self.first_hold = self.hold  # the one that a call is admitted with
+        self.is_open = bool(self.hold or pause_on or actual_cost)  # whether its end matters
+
+    def stack_on(self, inner: Terms) -> None:
+        """Have calls count from when `inner` lets the body start."""
+        self.inner, inner.is_inner = inner, True
+        self.first_hold, self.is_open = UNTIL_RENEWED, True
 
 
 AT_ONCE = Terms(has_end=False)

@@ -9,7 +9,7 @@ from functools import partial
 from .._model.checks import SECOND
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
-from .._model.operations import Blocker, Refusal, Role, Standing
+from .._model.operations import JOINS, LEADS, LINE, RUNNING_CALLS, SLOT, Refusal, Standing
 from .._system.clock import real_seconds
 from .._system.locks import clean_up_elsewhere
 from .._system.sleepers import new_sleeper, running_loop
@@ -110,11 +110,11 @@ class Wait:
                 level.home.accounts.watch(level.key, place.sleeper)
         standings = {}
         for stop, line in zip(place.stops, place.path[:], strict=False):
-            role = Role.LEADS if len(line.through) == 1 else Role.JOINS
+            role = LEADS if len(line.through) == 1 else JOINS
             # Where keys take turns, a long backlog gives no claim over other processes' keys.
             waited = 0 if stop.lane[2] else now - self.began
             standings[stop.level] = Standing(role, call.priority, waited)
-        joining = Standing(Role.JOINS, call.priority)
+        joining = Standing(JOINS, call.priority)
         return [standings.get(level, joining) for level in range(len(call.levels))]
 
     def _furthest_line(self) -> tuple[Line, int]:
@@ -137,12 +137,12 @@ class Wait:
     def _due(self, refusal: Refusal, level: int, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
         at = self.call.levels[level]
-        awaits_replies = at.charges.learns and refusal.blocker == Blocker.RUNNING_CALLS
+        awaits_replies = at.charges.learns and refusal.blocker == RUNNING_CALLS
         return now if awaits_replies or at.key in at.home.traffic.estimates else now + refusal.wait
 
     def _is_hopeless(self, refusal: Refusal | None, due: int | None, now: int) -> bool:
         deadline = self.place.deadline
-        if refusal and refusal.blocker == Blocker.SLOT and self._is_stuck():
+        if refusal and refusal.blocker == SLOT and self._is_stuck():
             return True
         if deadline is None:
             return False
@@ -186,7 +186,7 @@ class Wait:
         if refusal.blocker and self.is_watching:
             level.home.accounts.watch(level.key, sleeper, closely=True)
 
-        needs_time, is_exact = refusal.blocker != Blocker.SLOT, not refusal.blocker
+        needs_time, is_exact = refusal.blocker != SLOT, not refusal.blocker
         until, real_until = now + math.ceil(nap * SECOND), real_seconds() + nap
         if call.is_remote:  # The store answered later than `now`.
             until = math.ceil(nap * SECOND) + clock.now()
@@ -205,9 +205,9 @@ class Wait:
     def _nap(self, refusal: Refusal) -> float:
         """Return the seconds after which to ask again, if nothing wakes the caller."""
         call, nap = self.call, refusal.wait / SECOND
-        if refusal.blocker == Blocker.SLOT:
+        if refusal.blocker == SLOT:
             nap = _BLIND_NAP
-        elif refusal.blocker == Blocker.LINE and not nap:
+        elif refusal.blocker == LINE and not nap:
             # Another process is about to pass, and most likely does so before its alert comes.
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
         if refusal.recheck:
@@ -227,7 +227,7 @@ class Wait:
         line = self._furthest_line()[0]
         if line.quiet_until is None or now >= line.quiet_until:
             line.quiet_until = now + max(refusal.wait, 10 * long_wait)
-            is_for_slot = refusal.blocker == Blocker.SLOT
+            is_for_slot = refusal.blocker == SLOT
             log.info(
                 "limiter %r: waiting %s (%.1f s so far, %d in line)",
                 self.call.levels[self.call.stopped_at].core.name,

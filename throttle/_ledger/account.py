@@ -8,10 +8,19 @@ from typing import TYPE_CHECKING, Any
 from .._model.charges import Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
+    ADMITTED,
+    CANCELLED,
+    JOINS,
+    LEADS,
+    LINE,
     PAID,
+    RETURNED,
+    RUNNING,
+    RUNNING_CALLS,
+    SKIPS,
+    SLOT,
+    TIME,
     UNTIL_RENEWED,
-    Blocker,
-    Ending,
     Finish,
     Operation,
     Pause,
@@ -19,7 +28,6 @@ from .._model.operations import (
     Receipt,
     Refusal,
     Renew,
-    Role,
     Snapshot,
     Take,
     Verdict,
@@ -29,12 +37,12 @@ from .fixed_window import FixedWindow
 from .holds import Holds
 from .meter import Meter
 from .tickets import Tickets
-from .timers import Timers
+from .timers import EndlessTimers, Timers
 
 if TYPE_CHECKING:
     from .learner import Learner
 
-_NO_WAIT = (0, Blocker.TIME)
+_NO_WAIT = (0, TIME)
 _NOBODY: Mapping[str, int] = {}
 
 
@@ -43,11 +51,11 @@ class Host:
 
     __slots__ = ()
 
-    lease = 10 * MAX_WAIT
+    lease = 10 * MAX_WAIT  # Nobody can die and leave a slot in another's memory.
 
     def timers(self, kind: str) -> Timers:
         """Return an empty place for timers."""
-        return Timers()
+        return EndlessTimers() if kind == "slot" else Timers()
 
     def unix_offset(self) -> int:
         """Return what to add to the account's time to get Unix time."""
@@ -78,18 +86,13 @@ class Account:
         self.changed = False
 
     def advance(self, now: int) -> None:
-        """Charge the holds whose time is up, and drop what has expired."""
+        """Charge the holds whose time is up, and drop the leases and the like that have run out."""
         holds, slots = self.holds, self.slots
-        if holds and holds.timers.count and holds.timers.soonest <= now:
+        if holds and holds.timers.soonest <= now and holds.timers.count:
             while hold := holds.pop_ended(now):
                 self._land(holds, hold[3][1], hold[0])
-        while slots and slots.count and slots.soonest <= now and slots.pop_ended(now):
+        while slots and slots.soonest <= now and slots.pop_ended(now):
             pass
-        for rate_id, meter in tuple(self.meters.items()):
-            if meter.expiry(now) <= now:
-                del self.meters[rate_id]
-        if not self.meters and not (holds and holds.timers.count):
-            self.epoch = 0
         if self.pause and self.pause[1] <= now:
             self.pause = None
         if self.tickets and self.tickets.by_owner:
@@ -97,18 +100,28 @@ class Account:
         if self.learner and not self.learner.advance(now):
             self.learner = None
 
+    def drop_spent_meters(self, now: int) -> None:
+        """Forget the meters in which nothing counts. That changes no answer, so it can wait."""
+        for rate_id, meter in tuple(self.meters.items()):
+            if meter.expiry(now) <= now:
+                del self.meters[rate_id]
+        if not self.meters and not (self.holds and self.holds.timers.count):
+            self.epoch = 0
+
     def apply(self, operation: Operation, now: int) -> Any:
         """Run one operation, and return what it gives."""
+        if type(operation) is Finish:
+            return self._finish(operation, now)
         if type(operation) is Take:
+            if self._surely_fits(operation, now):
+                return self.admit(operation, operation.charges.mains, now)
             verdict = self.judge(operation, now)
-            if isinstance(verdict, Refusal):
+            if type(verdict) is Refusal:
                 return self.refuse(operation, verdict, now)
-            return self.admit(operation, verdict, now)
+            return self.admit(operation, verdict, now)  # type: ignore[arg-type]
         if type(operation) is Peek:
             return self._peek(operation.take, now)
         self.changed = True
-        if type(operation) is Finish:
-            return self._finish(operation, now)
         if type(operation) is Renew:
             return self._renew(operation, now)
         if type(operation) is Pause:
@@ -119,17 +132,17 @@ class Account:
             self.tickets.alert(self.tickets.by_owner, now)
         return None
 
-    def judge(self, take: Take, now: int, looks_only: bool = False) -> list[Rate] | Refusal:
+    def judge(self, take: Take, now: int, looks_only: bool = False) -> Sequence[Rate] | Refusal:
         """Return the rate that would pay for each rule, or why the call cannot pass."""
         verdict = self._fit(take, now, _NOBODY, 0, looks_only)
         has_others = take.standing.ahead or (self.tickets and self.tickets.by_owner)
-        if not has_others or isinstance(verdict, Refusal) or take.standing.role == Role.SKIPS:
+        if not has_others or isinstance(verdict, Refusal) or take.standing.role == SKIPS:
             return verdict
         return self._fit_behind_others(take, self.tickets or Tickets(0), now, looks_only)
 
     def refuse(self, take: Take, refusal: Refusal, now: int) -> Refusal:
         """Leave a ticket, if the call is going to wait here."""
-        if self.tickets and take.standing.role in (Role.JOINS, Role.LEADS):
+        if self.tickets and take.standing.role in (JOINS, LEADS):
             self.tickets.leave(take, refusal, now)
             self.changed = True
         return refusal
@@ -137,39 +150,35 @@ class Account:
     def step_aside(self, take: Take, now: int) -> None:
         """Withdraw the call's ticket, as it no longer waits here."""
         if self.tickets and self.tickets.by_owner:
-            leads = take.standing.role == Role.LEADS
+            leads = take.standing.role == LEADS
             self.changed |= self.tickets.withdraw(take.call_id, leads, now)
 
-    def admit(self, take: Take, payers: list[Rate], now: int) -> Receipt:
+    def admit(self, take: Take, payers: Sequence[Rate], now: int) -> Receipt:
         """Charge a call that `judge` has just passed."""
         self.changed = True
         if self.tickets:
             self.step_aside(take, now)
-        charges, call_id, stamp, holds = take.charges, take.call_id, now, self.holds
-        amounts: dict[str, int] = {}
-        for at, payer in enumerate(payers):
-            if not (amount := charges.items[at][3]):
-                continue
-            if take.hold:
-                if holds is None or not (amounts or holds.timers.count):
-                    holds = self._fresh_holds()
-                holds.track(payer)
-                amounts[payer.id] = amount
-            else:
-                self._charge(payer, now, amount, take.refundable)
-        departure = None
+        charges, call_id, stamp, departure = take.charges, take.call_id, now, None
+        amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
+        if take.hold and amounts:
+            stamp += take.hold if take.hold != UNTIL_RENEWED else self.host.lease
+            self.holds = self.holds or Holds(self.host.timers("hold"))
+            self.holds.add((stamp, call_id, now, (True, amounts)), payers)
+        else:
+            for rate in payers:
+                if amount := amounts.get(rate.id):
+                    self._charge(rate, now, amount, take.refundable)
         if charges.learns and not charges.exempt and (self.learner or take.reports):
             departure = (self.learner or self._new_learner(call_id, now)).send(take, now)
         if not call_id:
             return PAID
-        if holds and amounts:
-            stamp = now + (self.host.lease if take.hold == UNTIL_RENEWED else take.hold)
-            holds.add((stamp, call_id, now, (True, amounts)))
         if take.max_in_flight:
             self.slots = self.slots or self.host.timers("slot")
             self.slots.add((now + self.host.lease, call_id, now, None))
-        if take.refundable and not self.epoch:
-            self.epoch = call_id
+        if take.refundable:
+            self.epoch = self.epoch or call_id
+        elif departure is None:
+            return ADMITTED
         return Receipt(payers, stamp, self.epoch, departure)
 
     def reset(self) -> None:
@@ -220,12 +229,30 @@ class Account:
                 ends.append(landed + windows * rate.window)
         return min(max(ends), now + MAX_WAIT)
 
+    def _surely_fits(self, take: Take, now: int) -> bool:
+        """Say cheaply that a call fits under one rule or none, where it does, as most do."""
+        charges = take.charges
+        if self.pause or take.standing.ahead or (self.tickets and self.tickets.by_owner):
+            return False
+        if take.max_in_flight and self.slots and self.slots.count >= take.max_in_flight:
+            return False
+        if (rate := charges.sole) is None:
+            return not (
+                charges.items or (self.learner and self.learner.wait(charges.costs, _NOBODY, now))
+            )
+        meter, need = self.meters.get(rate.id), charges.amount
+        if self.holds and self.holds.timers.count and rate.id in self.holds.by_rate:
+            need += self.holds.by_rate[rate.id].total
+        if need > rate.size:
+            return False
+        return meter is None or (meter.rate is rate and not meter.wait(rate, now, need))
+
     def _fit(
         self, take: Take, now: int, ahead: Mapping[str, int], slots_ahead: int, looks_only: bool
-    ) -> list[Rate] | Refusal:
+    ) -> Sequence[Rate] | Refusal:
         charges = take.charges
         longest = self.pause[1] - now if self.pause else 0
-        blamed, worst, recheck, payers = None, Blocker.TIME, 0, []
+        blamed, worst, recheck, payers = None, TIME, 0, []
         for rule, payer, burst, amount in charges.items:
             wait = _NO_WAIT
             if not charges.exempt:
@@ -246,16 +273,16 @@ class Account:
             if learned_wait > longest:
                 longest, blamed = learned_wait, None
                 if self.learner.flights.count:  # Any reply may shorten it.
-                    worst = max(worst, Blocker.RUNNING_CALLS)
+                    worst = max(worst, RUNNING_CALLS)
         if take.max_in_flight:
             taken = self.slots.count if self.slots else 0
             if taken + slots_ahead >= take.max_in_flight:
-                worst, recheck = Blocker.SLOT, self._until_a_lease_ends(now)
+                worst, recheck = SLOT, self._until_a_lease_ends(now)
         return Refusal(longest, blamed, worst, recheck) if longest or worst else payers
 
     def _fit_behind_others(
         self, take: Take, tickets: Tickets, now: int, looks_only: bool
-    ) -> list[Rate] | Refusal:
+    ) -> Sequence[Rate] | Refusal:
         """A call that fits alone may pass those who wait only if there is room for them too."""
         owners = tickets.ahead_of(take, now)
         ahead, slots = dict(take.standing.ahead or ()), take.standing.slots_ahead
@@ -271,7 +298,7 @@ class Account:
             self.changed |= tickets.alert(owners, now)
             recheck = min(tickets.by_owner[owner].expires for owner in owners) - now
         wait, rule = (verdict.wait, verdict.rule) if isinstance(verdict, Refusal) else (0, None)
-        return Refusal(wait, rule, Blocker.LINE, recheck)
+        return Refusal(wait, rule, LINE, recheck)
 
     def _until_a_lease_ends(self, now: int) -> int:
         has_any = self.slots and self.slots.count
@@ -291,15 +318,15 @@ class Account:
     ) -> tuple[int, int]:
         """Return the time until `amount` fits beside what is held and what `others` wait for."""
         if amount > rate.size:
-            return MAX_WAIT, Blocker.TIME
+            return MAX_WAIT, TIME
         if amount + others > rate.size:
-            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], Blocker.LINE
+            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], LINE
         meter, holds = self._meter(rate, take, now, looks_only), self.holds
         held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
         need = amount + others + (held.total if held else 0)
         if not (holds and held) or need <= rate.size:
             wait = meter.wait(rate, now, need) if meter else 0
-            return (min(wait, MAX_WAIT), Blocker.TIME) if wait else _NO_WAIT
+            return (min(wait, MAX_WAIT), TIME) if wait else _NO_WAIT
 
         # Some holds must be charged and drain first. At best, the running calls return now.
         meter, at = meter.scratch(now) if meter else None, now
@@ -311,29 +338,31 @@ class Account:
                 if need <= rate.size:
                     break
         wait = at - now + (meter.wait(rate, at, min(need, rate.size)) if meter else 0)
-        return min(wait, MAX_WAIT), Blocker.RUNNING_CALLS if held.running else Blocker.TIME
+        return min(wait, MAX_WAIT), RUNNING_CALLS if held.running else TIME
 
     def _finish(self, finish: Finish, now: int) -> tuple[int, bool]:
-        call_id, receipt, ending, holds = finish.call_id, finish.receipt, finish.ending, self.holds
-        had_slot = bool(finish.slot_id and self.slots and self.slots.pop(finish.slot_id))
-        hold = holds.pop(call_id) if holds and holds.timers.count else None
-        amounts = hold[3][1] if hold else {}
+        self.changed = True
+        ending, holds, stamp = finish.ending, self.holds, finish.receipt.stamp
+        had_slot = self.slots.pop(finish.slot_id) is not None if self.slots else False
+        hold = holds.pop(finish.call_id) if holds else None
+        amounts = hold[3][1] if hold else _NOBODY
         for rate, change in finish.changes:
             if change > 0:
                 self._charge(rate, now, change, False)
             elif hold:
                 amounts = {**amounts, rate.id: amounts[rate.id] + change}
-            elif receipt.epoch == self.epoch and rate.id in self.meters:
-                self.meters[rate.id].refund(now, receipt.stamp, -change)
-        stamp = receipt.stamp
-        if holds and hold and ending == Ending.RETURNED:
-            self._land(holds, amounts, stamp := now)
-        elif holds and hold and ending != Ending.CANCELLED:
-            holds.add((*hold[:3], (ending == Ending.RUNNING, amounts)))
-        if self.learner and (finish.feedback or ending != Ending.RUNNING):
+            elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
+                self.meters[rate.id].refund(now, stamp, -change)
+        if holds and hold:
+            if ending == RETURNED:
+                self._land(holds, amounts, stamp := now)
+            elif ending != CANCELLED:
+                rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
+                holds.add((*hold[:3], (ending == RUNNING, amounts)), rates)
+        if self.learner and (finish.feedback or ending != RUNNING):
             self.learner.hear(finish, now)
         if self.tickets and self.tickets.by_owner:
-            self.tickets.withdraw(call_id, False, now)
+            self.tickets.withdraw(finish.call_id, False, now)
             self.tickets.alert(self.tickets.by_owner, now)
         return stamp, had_slot
 
@@ -380,14 +409,6 @@ class Account:
             self.learner.report(now) if self.learner else None,
         )
 
-    def _fresh_holds(self) -> Holds:
-        # Starting the sums anew also mends any that an interrupt left wrong.
-        if self.holds is None:
-            self.holds = Holds(self.host.timers("hold"))
-        for held in self.holds.by_rate.values():
-            held.total = held.running = 0
-        return self.holds
-
     def _new_learner(self, call_id: int, now: int) -> Learner:
         from .learner import Learner  # Only those who learn pay to load it.
 
@@ -403,7 +424,11 @@ class Account:
         return meter
 
     def _charge(self, rate: Rate, at: int, amount: int, refundable: bool) -> None:
-        meter = self.meters[rate.id] = self._charged(self.meters.get(rate.id), rate, at, amount)
+        meter = self.meters.get(rate.id)
+        if meter is None or rate.calendar:
+            meter = self.meters[rate.id] = self._charged(meter, rate, at, amount)
+        else:
+            meter.take(rate, at, amount, True)
         if refundable:
             meter.expect_refund(at)
 

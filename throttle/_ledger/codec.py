@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from .._model.charges import Rate, rate_for
-from .account import Account, Host
+from .account import Account
 from .algorithms import METERS
 from .belief import Belief
 from .fixed_window import FixedWindow
@@ -19,26 +19,22 @@ from .tickets import Ticket
 from .token_bucket import TokenBucket
 
 
-class Archive(Host, ABC):
-    """A host that keeps an account's bulky parts, its timers and long logs, apart from the rest."""
+class Logs(ABC):
+    """Where a store keeps sliding windows' logs, which may be too long to load whole."""
 
     @abstractmethod
-    def dump_log(self, rate_id: str, log: list[int]) -> Any:
-        """Put a sliding window's log away, and return what `load_log` will need."""
+    def dump(self, rate_id: str, log: list[int]) -> Any:
+        """Put a log away, and return what `load` will need."""
 
     @abstractmethod
-    def load_log(self, rate_id: str, dumped: Any) -> list[int]:
+    def load(self, rate_id: str, dumped: Any) -> list[int]:
         """Return a log, or what stands in for one."""
 
 
-def encode(account: Account, archive: Archive) -> dict[str, Any]:
+def encode(account: Account, logs: Logs) -> dict[str, Any]:
     """Return the account's state, leaving out what is not in use."""
-    state: dict[str, Any] = {
-        "meters": [
-            [*_numbers(meter.rate), *_meter_fields(meter, archive)]
-            for meter in account.meters.values()
-        ]
-    }
+    meters = [encode_meter(meter, logs) for meter in account.meters.values()]
+    state: dict[str, Any] = {"meters": meters}
     if account.holds and account.holds.timers.count:
         all_held = account.holds.by_rate.values()
         state["held"] = [[*_numbers(held.rate), held.total, held.running] for held in all_held]
@@ -59,16 +55,16 @@ def encode(account: Account, archive: Archive) -> dict[str, Any]:
     return state
 
 
-def decode(state: dict[str, Any], account: Account, archive: Archive) -> None:
+def decode(state: dict[str, Any], account: Account, logs: Logs) -> None:
     """Fill an empty account."""
-    for rate_id, count, size, *fields in state["meters"]:
-        account.meters[rate_id] = _meter(rate_for(rate_id, count, size), fields, archive)
+    for fields in state["meters"]:
+        account.meters[fields[0]] = decode_meter(fields, logs)
     if "held" in state:
-        account.holds = Holds(archive.timers("hold"))
+        account.holds = Holds(account.host.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
             account.holds.by_rate[rate_id] = Held(rate_for(rate_id, count, size), total, running)
     if "slots" in state:
-        account.slots = archive.timers("slot")
+        account.slots = account.host.timers("slot")
     if "pause" in state:
         since, ends = state["pause"]
         account.pause = (since, ends)
@@ -77,7 +73,7 @@ def decode(state: dict[str, Any], account: Account, archive: Archive) -> None:
         account.tickets.by_owner = {by: Ticket(**fields) for by, fields in state["tickets"]}
     if fields := state.get("learner"):
         account.learner = learner = _restored(Learner, fields)
-        learner.flights = archive.timers("flight")
+        learner.flights = account.host.timers("flight")
         learner.pacer = _restored(Pacer, fields["pacer"])
         learner.beliefs = [_restored(Belief, each) for each in fields["beliefs"]]
 
@@ -86,24 +82,28 @@ def _numbers(rate: Rate) -> tuple[str, int, int]:
     return rate.id, rate.count, rate.size
 
 
-def _meter_fields(meter: Meter, archive: Archive) -> tuple[Any, ...]:
+def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
+    """Return a meter's rate, and then its own fields."""
+    rate = _numbers(meter.rate)
     if isinstance(meter, SlidingWindow):
         if meter.head:
             del meter.log[: meter.head]
             meter.dropped, meter.head = meter.dropped + meter.head // WIDTH, 0
-        log = archive.dump_log(meter.rate.id, meter.log)
-        return meter.base, meter.total, meter.dropped, meter.lifted, log
+        log = logs.dump(meter.rate.id, meter.log)
+        return *rate, meter.base, meter.total, meter.dropped, meter.lifted, log
     if isinstance(meter, FixedWindow):
-        return meter.opened, meter.closes, meter.count
+        return *rate, meter.opened, meter.closes, meter.count
     assert isinstance(meter, TokenBucket)
-    return meter.owed, meter.stamp, meter.marks
+    return *rate, meter.owed, meter.stamp, meter.marks
 
 
-def _meter(rate: Rate, fields: list[Any], archive: Archive) -> Meter:
+def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
+    """Undo `encode_meter`."""
+    rate, fields = rate_for(*encoded[:3]), encoded[3:]
     meter = METERS[rate.algorithm](rate, 0)
     if isinstance(meter, SlidingWindow):
         meter.base, meter.total, meter.dropped, meter.lifted, log = fields
-        meter.log = archive.load_log(rate.id, log)
+        meter.log = logs.load(rate.id, log)
     elif isinstance(meter, FixedWindow):
         meter.opened, meter.closes, meter.count = fields
     elif isinstance(meter, TokenBucket):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from .._model.charges import Rate
 from .timers import Timer, Timers
 
@@ -29,32 +31,31 @@ class Holds:
         self.timers = timers
         self.by_rate: dict[str, Held] = {}
 
-    def track(self, rate: Rate) -> None:
-        """Note the current numbers of a rate that is about to be held."""
-        if rate.id in self.by_rate:
-            self.by_rate[rate.id].rate = rate
-        else:
-            self.by_rate[rate.id] = Held(rate)
-
-    def add(self, hold: Timer) -> None:
-        """Start counting a hold."""
+    def add(self, hold: Timer, rates: Iterable[Rate]) -> None:
+        """Start counting a hold. `rates` include those of its amounts."""
+        by_rate, (is_running, amounts) = self.by_rate, hold[3]
         self.timers.add(hold)
-        self._count(hold, 1)
+        for rate in rates:
+            held = by_rate.get(rate.id) or by_rate.setdefault(rate.id, Held(rate))
+            held.rate, amount = rate, amounts.get(rate.id, 0)
+            held.total += amount
+            if is_running:
+                held.running += amount
 
     def pop(self, call_id: int) -> Timer | None:
         """Stop counting a call's hold, and return it."""
-        return self._count(self.timers.pop(call_id), -1)
+        hold = self.timers.pop(call_id)
+        if not self.timers.count:  # This also mends sums that an interrupt left wrong.
+            for held in self.by_rate.values():
+                held.total = held.running = 0
+        elif hold:
+            is_running, amounts = hold[3]
+            for rate_id, amount in amounts.items():
+                self.by_rate[rate_id].total -= amount
+                self.by_rate[rate_id].running -= amount if is_running else 0
+        return hold
 
     def pop_ended(self, now: int) -> Timer | None:
         """Stop counting the earliest hold, if its time is up, and return it."""
-        return self._count(self.timers.pop_ended(now), -1)
-
-    def _count(self, hold: Timer | None, sign: int) -> Timer | None:
-        if hold is not None:
-            is_running, amounts = hold[3]
-            for rate_id in amounts:
-                held = self.by_rate[rate_id]
-                held.total += sign * amounts[rate_id]
-                if is_running:
-                    held.running += sign * amounts[rate_id]
-        return hold
+        first = self.timers.first_ended(now)
+        return first and self.pop(first[1])

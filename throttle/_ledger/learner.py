@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from .._model.checks import REQUESTS, SECOND
 from .._model.feedback import Feedback
-from .._model.operations import Ending, Finish, Take
+from .._model.operations import CANCELLED, Finish, Take
 from .._model.results import Learned
 from .belief import CALLS, Belief, Reply
 from .pacer import Pacer
@@ -78,7 +78,7 @@ class Learner:
         flight = self.flights.pop(finish.call_id) if self.flights.count else None
         is_readable = feedback is not None and note and note[0] == self.id
         if flight:
-            self._land(flight[3], not is_readable and finish.ending != Ending.CANCELLED)
+            self._land(flight[3], not is_readable and finish.ending != CANCELLED)
         if feedback and is_readable:
             self.active_at = (now - self.origin) / SECOND
             left_at, costs, sent, answered = note[1:]

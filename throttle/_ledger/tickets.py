@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from .._model.checks import SECOND
-from .._model.operations import Blocker, Refusal, Role, Take
+from .._model.operations import LEADS, PASSES_BY, TIME, Refusal, Take
 
 GRACE = 3 * SECOND // 2
 LONGEST_BLIND_WAIT = 3 * SECOND  # between the asks of a caller whose wait has no known end
@@ -71,7 +71,7 @@ class Tickets:
     def bars(self, owner: int, take: Take) -> bool:
         """Say whether a better ticket stops this call even where there is room for both."""
         if owner == self.me:
-            return take.standing.role != Role.PASSES_BY
+            return take.standing.role != PASSES_BY
         return self.by_owner[owner].priority > take.standing.priority
 
     def leave(self, take: Take, refusal: Refusal, now: int) -> None:
@@ -79,7 +79,7 @@ class Tickets:
         own, standing = self.by_owner.get(self.me), take.standing
         if own and own.priority >= standing.priority and not self._speaks_for(own, take):
             return
-        is_exact = refusal.blocker == Blocker.TIME
+        is_exact = refusal.blocker == TIME
         back = refusal.wait if is_exact else max(refusal.wait, LONGEST_BLIND_WAIT)
         self.by_owner[self.me] = Ticket(
             take.call_id,
@@ -109,7 +109,7 @@ class Tickets:
         return bool(unaware)
 
     def _speaks_for(self, own: Ticket, take: Take) -> bool:
-        return own.call_id == take.call_id or take.standing.role == Role.LEADS
+        return own.call_id == take.call_id or take.standing.role == LEADS
 
     def _arrival(self, take: Take, now: int) -> int:
         own = self.by_owner.get(self.me)

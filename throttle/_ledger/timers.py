@@ -39,20 +39,27 @@ class Timers:
         """Remove and return a call's timer."""
         timer = self._by_id.get(call_id)
         if timer is not None:
-            at = bisect_left(self._order, timer)
-            if self._order[at : at + 1] == [timer]:  # An interrupt may have left it half added.
-                del self._order[at]
+            order = self._order
+            if order and order[0] is timer:  # Calls tend to end in the order that they began.
+                del order[0]
+            elif order[(at := bisect_left(order, timer)) : at + 1] == [timer]:
+                del order[at]  # unless an interrupt left it half added
             del self._by_id[call_id]
             self.count -= 1
         return timer
 
-    def pop_ended(self, now: int) -> Timer | None:
-        """Remove and return the earliest timer, if its time is up."""
+    def first_ended(self, now: int) -> Timer | None:
+        """Return the earliest timer, if its time is up."""
         first = next(iter(self), None) if self.count and self.soonest <= now else None
         if first is None:
             return None
         self.soonest = first[0]
-        return self.pop(first[1]) if first[0] <= now else None
+        return first if first[0] <= now else None
+
+    def pop_ended(self, now: int) -> Timer | None:
+        """Remove and return the earliest timer, if its time is up."""
+        first = self.first_ended(now)
+        return first and self.pop(first[1])
 
     def latest(self) -> int:
         """Return a time after which none ends."""
@@ -67,3 +74,18 @@ class Timers:
         for ends, call_id, since, about in [timer for timer in self if timer[2] > now]:
             self.pop(call_id)
             self.add((now + ends - since, call_id, now, about))
+
+
+class EndlessTimers(Timers):
+    """Timers that never run out, and so need no order."""
+
+    __slots__ = ()
+
+    def add(self, timer: Timer) -> None:
+        self._by_id[timer[1]], self.soonest = timer, timer[0]
+        self.count = len(self._by_id)
+
+    def pop(self, call_id: int) -> Timer | None:
+        timer = self._by_id.pop(call_id, None)
+        self.count = len(self._by_id)
+        return timer

@@ -58,12 +58,12 @@ Charge = tuple[Rule, Rate, Rate | None, int]  # a rule, its rate, its burst's, a
 class Charges:
     """What one call asks of one limiter. `sole` and `amount` are set if one meter decides alone.
 
-    `age` gives the time since `set_rules` brought these rules in, or 0.
+    `age` gives the time since `set_rules` brought these rules in, where that matters.
     """
 
     __slots__ = (
         *("items", "costs", "learns", "age", "exempt", "span", "calendars", "sole", "amount"),
-        "wire",
+        *("mains", "amounts", "wire"),
     )
 
     def __init__(
@@ -71,7 +71,7 @@ class Charges:
         items: Sequence[Charge],
         costs: Mapping[str, int],
         learns: bool,
-        age: Callable[[], int],
+        age: Callable[[], int] | None,
     ) -> None:
         self.items = items
         self.costs = costs
@@ -80,6 +80,8 @@ class Charges:
         self.exempt = not any(costs.values())
         self.span = max((main.window for _, main, _, _ in items), default=SECOND)
         self.calendars = [rate for item in items for rate in item[1:3] if rate and rate.calendar]
+        self.mains = [main for _, main, _, _ in items]
+        self.amounts = self.paid_by(self.mains)
         self.sole: Rate | None = None
         self.amount = 0
         self.wire: bytes | None = None  # the Redis store's encoding, kept for next time
@@ -87,3 +89,7 @@ class Charges:
             _, main, burst, amount = items[0]
             if amount and burst is None:
                 self.sole, self.amount = main, amount
+
+    def paid_by(self, payers: Sequence[Rate]) -> Mapping[str, int]:
+        """Return the amounts that are not 0, by the id of the rate that pays for each rule."""
+        return {rate.id: item[3] for rate, item in zip(payers, self.items, strict=True) if item[3]}

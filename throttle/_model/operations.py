@@ -18,22 +18,14 @@ MIN_HINT = SECOND // 20
 UNTIL_RENEWED = -1  # as a hold: it lasts until a `Renew` gives it a length
 
 
-class Blocker:
-    """What a refused call waits for. Only a wait for TIME is exact."""
+# The blocker: what a refused call waits for. Only a wait for TIME is exact.
+TIME, RUNNING_CALLS, SLOT, LINE = range(4)
 
-    TIME, RUNNING_CALLS, SLOT, LINE = range(4)
+# The role: how a call stands to those who wait. One that JOINS or LEADS leaves a ticket if refused.
+PASSES_BY, JOINS, LEADS, SKIPS = range(4)
 
-
-class Role:
-    """How a call stands to those who wait. One that JOINS or LEADS leaves a ticket if refused."""
-
-    PASSES_BY, JOINS, LEADS, SKIPS = range(4)
-
-
-class Ending:
-    """How far a call has come. One that is CANCELLED never began."""
-
-    RUNNING, RETURNED, FAILED, CANCELLED = range(4)
+# The ending: how far a call has come. One that is CANCELLED never began.
+RUNNING, RETURNED, FAILED, CANCELLED = range(4)
 
 
 class Standing:
@@ -43,7 +35,7 @@ class Standing:
 
     def __init__(
         self,
-        role: int = Role.PASSES_BY,
+        role: int = PASSES_BY,
         priority: int = 0,
         waited: int = 0,
         ahead: Mapping[str, int] | None = None,
@@ -88,7 +80,7 @@ class Take:
         self.refundable = refundable
         self.reports = reports
         self.standing = standing
-        self.rules_age = charges.age()
+        self.rules_age = charges.age() if charges.age else 0
 
 
 class Refusal:
@@ -96,9 +88,7 @@ class Refusal:
 
     __slots__ = ("wait", "rule", "blocker", "recheck")
 
-    def __init__(
-        self, wait: int, rule: Rule | None, blocker: int = Blocker.TIME, recheck: int = 0
-    ) -> None:
+    def __init__(self, wait: int, rule: Rule | None, blocker: int = TIME, recheck: int = 0) -> None:
         self.wait = wait if wait < MAX_WAIT else MAX_WAIT
         self.rule = rule
         self.blocker = blocker
@@ -135,6 +125,7 @@ class Receipt:
 
 
 PAID = Receipt()  # The yes to a call with no end.
+ADMITTED = Receipt()  # The yes to one whose end will have nothing to correct.
 
 # Levels are taken together. One that had room gives None if another refused.
 Verdict = Receipt | Refusal | None
@@ -232,4 +223,4 @@ def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
     paid = zip(receipt.payers, take.charges.items, strict=False) if receipt else ()
     refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
     slot_id = take.call_id if take.max_in_flight else 0
-    return Finish(take.call_id, receipt or PAID, Ending.CANCELLED, slot_id, refunds)
+    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds)

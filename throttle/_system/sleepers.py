@@ -178,7 +178,7 @@ def running_loop() -> object:
 
 def running_task() -> object:
     """Return the task that is running in this thread, or None."""
-    task = _from_trio("current_task")
+    task = _from_trio("current_task") if "trio" in sys.modules else None
     if task is None and (loop := _get_running_loop()) is not None:
         return asyncio.current_task(loop)
     return task

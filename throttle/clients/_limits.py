@@ -14,7 +14,7 @@ from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._model.checks import Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import Ending
+from .._model.operations import RETURNED
 
 Key = Hashable | Callable[[Any], Hashable]
 CostOption = Cost | Callable[[Any], Cost]
@@ -108,7 +108,7 @@ class Limits:
                 response, status = await exchange.send()
                 is_doubtful = status in _MAY_BE_REFUSALS and any(e.policy.reader for e in levels)
                 seen = await exchange.read_ahead(response) if is_doubtful else response
-                if work := call.end(Ending.RETURNED, seen, keeps_slot=True):
+                if work := call.end(RETURNED, seen, keeps_slot=True):
                     await work
                 # After a 503, the server may have acted on the request.
                 is_safe = status != 503 or request.method.upper() in _IDEMPOTENT

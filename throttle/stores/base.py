@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, Self
 
 from .._model.charges import Charges
-from .._model.operations import Operation, Receipt, Verdict
+from .._model.operations import PAID, RETURNED, Finish, Operation, Receipt, Verdict
 from .._system.clock import ClockLike
 from .._system.sleepers import Sleeper
 
@@ -49,6 +49,10 @@ class Accounts(ABC):
     @abstractmethod
     def reset_all(self) -> None:
         """Reset every key."""
+
+    def free_slot(self, key: Hashable, slot_id: int) -> None:
+        """Give a slot back and do no more, without waiting."""
+        self.post([(self, key, Finish(0, PAID, RETURNED, slot_id))])
 
     def group_of(self, key: Hashable) -> Hashable:
         """Return what is equal for accounts that can be changed in one atomic step."""

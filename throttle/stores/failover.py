@@ -33,6 +33,7 @@ from .outbox import Outbox
 from .upkeep import warn_of_lost_lease
 
 _LATEST_TIME = 5 * 10**15  # so that a time plus the longest wait is exact in a double
+_MOST_ADDRESSES = 256
 _STAND_IN_RECHECK = SECOND // 4  # The store may be back by then.
 
 
@@ -58,11 +59,20 @@ class SharedAccounts(Accounts):
         self._on_failure = on_failure
         self._stand_in = MemoryAccounts(clock) if mode == "local" else Unlimited(None)
         self.is_held = self._stand_in.is_held
+        self._addresses: dict[Hashable, Address] = {}
         self._down: dict[Outbox, object] = {}  # as far as this limiter has logged
 
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
-        verdict: Verdict = run_to_end(self.run(((self, key, Take(charges)),), False))[0]
-        return verdict
+        address, take = self._address_of(key), Take(charges)
+        letter, outbox = Letter(((address, take),)), self._link.outbox_for(address.id)
+        if outbox.is_down or self._down or not outbox.carry_alone(letter):
+            return self.apply(key, take)  # type: ignore[no-any-return]
+        answers = (
+            self._after_failure(((self, key, take),), letter, outbox)
+            if letter.error
+            else letter.answers
+        )
+        return answers[0]  # type: ignore[no-any-return]
 
     def apply(self, key: Hashable, operation: Operation) -> Any:
         return run_to_end(self.run(((self, key, operation),), False))[0]
@@ -77,14 +87,7 @@ class SharedAccounts(Accounts):
             return self._stand_in_for(parts, letter, meanwhile)
         await outbox.deliver(letter, is_async, meanwhile)
         if letter.error:
-            error = self._link.as_raised(letter.error)
-            if not isinstance(error, StoreUnavailable):
-                raise error
-            for accounts, key, _ in parts:
-                accounts._note_failure(key, outbox, error)
-            if not _have_stand_ins(parts):
-                raise error
-            return self._stand_in_for(parts, letter, None)
+            return self._after_failure(parts, letter, outbox)
         for (accounts, _, _), (address, operation), answer in zip(
             parts, letter.parts, letter.answers, strict=True
         ):
@@ -124,25 +127,33 @@ class SharedAccounts(Accounts):
             raise error from error.__cause__
 
     def group_of(self, key: Hashable) -> Hashable:
-        return self._link.driver.group_of(self._id_of(key))
+        return self._link.driver.group_of(self._address_of(key).id)
 
     def issuer_of(self, receipt: Receipt) -> Accounts:
         return self._stand_in if receipt.from_stand_in else self
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:
-        self._link.watcher.watch(self._id_of(key), sleeper, closely)
+        self._link.watcher.watch(self._address_of(key).id, sleeper, closely)
 
     def unwatch(self, key: Hashable, sleeper: Sleeper) -> None:
-        self._link.watcher.unwatch(self._id_of(key), sleeper)
+        self._link.watcher.unwatch(self._address_of(key).id, sleeper)
 
-    def _id_of(self, key: Hashable) -> bytes:
-        return self._link.driver.id_of(self._name, digest_of(key))
+    def _address_of(self, key: Hashable) -> Address:
+        # A call needs its address several times, and a key tends to come again.
+        address = self._addresses.get(key) if key is None or type(key) is str else None
+        if address is None:
+            account_id = self._link.driver.id_of(self._name, digest_of(key))
+            address = Address(account_id, self._name, self._read_clock)
+            if len(self._addresses) >= _MOST_ADDRESSES:
+                self._addresses = {}
+            self._addresses[key] = address
+        return address
 
     def _write(self, parts: Sequence[Any]) -> tuple[Letter, Outbox, list[Address]]:
         """Return the letter, its outbox, and where it frees a slot that is thought to be held."""
         addressed, slots_held, leases = [], [], self._link.leases
         for accounts, key, operation in parts:
-            address = Address(accounts._id_of(key), accounts._name, accounts._read_clock)
+            address = accounts._address_of(key)
             addressed.append((address, operation))
             if isinstance(operation, (Finish, Renew)):
                 leases.drop(address, operation.call_id, is_hold=True)
@@ -151,6 +162,17 @@ class SharedAccounts(Accounts):
             elif isinstance(operation, (Pause, Reset)):
                 accounts._stand_in.apply(key, operation)  # so that it holds in an outage too
         return Letter(addressed), self._link.outbox_for(addressed[0][0].id), slots_held
+
+    def _after_failure(self, parts: Sequence[Any], letter: Letter, outbox: Outbox) -> Sequence[Any]:
+        assert letter.error
+        error = self._link.as_raised(letter.error)
+        if not isinstance(error, StoreUnavailable):
+            raise error
+        for accounts, key, _ in parts:
+            accounts._note_failure(key, outbox, error)
+        if not _have_stand_ins(parts):
+            raise error
+        return self._stand_in_for(parts, letter, None)
 
     def _stand_in_for(
         self, parts: Sequence[Any], letter: Letter, meanwhile: Callable[[], None] | None

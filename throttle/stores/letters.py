@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 
 from .._model.checks import SECOND
 from .._model.errors import ThrottleError
-from .._model.operations import Ending, Finish, Operation, Pause, Receipt, Renew, Take, undoing
+from .._model.operations import (
+    CANCELLED,
+    PASSING_BY,
+    Finish,
+    Operation,
+    Pause,
+    Receipt,
+    Renew,
+    Take,
+    undoing,
+)
 from .._system.clock import real_seconds
 from .._system.process import random_id
 from .._system.sleepers import Sleeper
@@ -29,6 +39,13 @@ class Address(NamedTuple):
 class BadRecord(ThrottleError):
     """One account cannot be read. The store itself is well."""
 
+    @classmethod
+    def caused_by(cls, error: Exception) -> BadRecord:
+        """Return one with the driver's own kind of `error` as its cause."""
+        failure = cls()
+        failure.__cause__ = error
+        return failure
+
 
 class Letter:
     """Operations that the store runs in one step, and their answers.
@@ -38,26 +55,22 @@ class Letter:
     one. That disposes of both a second copy and a take that arrives after its cancellation.
     """
 
-    __slots__ = (
-        *("parts", "serial", "answers", "error", "is_done", "sleeper", "is_abandoned"),
-        *("_written", "_doubted"),
-    )
+    # Most letters leave most of these as they are, and so need not set them.
+    serial = 0
+    answers: Sequence[Any] = ()
+    error: Exception | None = None
+    is_done = is_abandoned = False
+    sleeper: Sleeper | None = None
+    _doubted = 0.0
 
     def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
         self.parts = parts
-        self.serial = 0
-        self.answers: Sequence[Any] = ()
-        self.error: Exception | None = None
-        self.is_done = self.is_abandoned = False
-        self.sleeper: Sleeper | None = None
         self._written = real_seconds()
-        self._doubted = 0.0
 
     @property
     def must_not_repeat(self) -> bool:
         return any(
-            type(each) is Finish
-            and (each.changes or each.feedback or each.ending == Ending.CANCELLED)
+            type(each) is Finish and (each.changes or each.feedback or each.ending == CANCELLED)
             for _, each in self.parts
         )
 
@@ -70,6 +83,13 @@ class Letter:
             or (isinstance(first, Pause) and first.length is not None)
             or (isinstance(first, Renew) and not first.is_routine)
         )
+
+    def plain_take(self) -> Take | None:
+        """Return its operation, if that is one take that a bare meter could decide."""
+        take = self.parts[0][1]
+        if type(take) is not Take or take.call_id or len(self.parts) > 1:
+            return None
+        return take if take.charges.sole and take.standing is PASSING_BY else None
 
     def doubt(self) -> None:
         """Note that it may have run, although no answer came."""

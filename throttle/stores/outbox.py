@@ -17,7 +17,7 @@ from .._system.locks import Guarded
 from .._system.process import raise_if_from_signal, random_id
 from .._system.sleepers import ThreadSleeper, new_sleeper, nudge_all
 from .._system.threads import Worker
-from .letters import BadRecord, Driver, Letter
+from .letters import Driver, Letter
 
 _MOST_OWED = 50_000
 
@@ -58,30 +58,42 @@ class Outbox(Guarded):
             self._queue.append(letter)
         self._worker.wake()
 
+    def carry_alone(self, letter: Letter, meanwhile: Callable[[], None] | None = None) -> bool:
+        """Deliver a letter in the calling thread, if the outbox is idle. Say whether it was."""
+        try:
+            with self.lock:
+                if self._batch or self._queue or self._owed or self._is_lingering():
+                    return False
+                self._carrier, self._batch = threading.get_ident(), (letter,)
+            if meanwhile:
+                meanwhile()
+            self._carry(self._batch)
+            if self._queue or self._owed:
+                self._worker.wake()
+        except BaseException:
+            self._abandon(letter)
+            raise
+        return True
+
     async def deliver(
         self, letter: Letter, is_async: bool, meanwhile: Callable[[], None] | None = None
     ) -> None:
         """Send a letter, and wait until it has its answers or its error."""
+        if not is_async and self.carry_alone(letter, meanwhile):
+            return
+        if self._batch and self._carrier == threading.get_ident():
+            raise ThrottleError("a limiter was used from inside its own store's work")
+        sleeper = letter.sleeper = new_sleeper(is_async)
         try:
             with self.lock:
-                if self._batch and self._carrier == threading.get_ident():
-                    raise ThrottleError("a limiter was used from inside its own store's work")
-                is_busy = self._batch or self._queue or self._owed or self._is_lingering()
-                if is_async or is_busy:
-                    letter.sleeper = new_sleeper(is_async)
-                    self._queue.append(letter)
-                    is_news = not self._batch and len(self._queue) in (1, self._expected)
-                else:
-                    self._carrier, self._batch = threading.get_ident(), (letter,)
+                self._queue.append(letter)
+                is_news = not self._batch and len(self._queue) in (1, self._expected)
             if meanwhile:
                 meanwhile()
-            if letter.sleeper is None:
-                self._carry(self._batch)
-                is_news = bool(self._queue or self._owed)
             if is_news:
                 self._worker.wake()
-            while letter.sleeper and not letter.is_done:
-                await letter.sleeper.sleep(math.inf)
+            while not letter.is_done:
+                await sleeper.sleep(math.inf)
         except BaseException:
             self._abandon(letter)
             raise
@@ -160,26 +172,29 @@ class Outbox(Guarded):
 
     def _settle(self, batch: Sequence[Letter], outcomes: Sequence[Any], began: float) -> list[Any]:
         """Give each letter its outcome, and return the sleepers of those who wait."""
-        now, outage, failed = real_seconds(), None, []
-        waiting = [letter.sleeper for letter in batch if letter.sleeper and not letter.is_done]
-        for letter, outcome in zip(batch, outcomes, strict=True):
-            if not isinstance(outcome, Exception):
+        now, outage, failed, waiting = real_seconds(), None, [], []
+        for at, letter in enumerate(batch):
+            if letter.sleeper and not letter.is_done:
+                waiting.append(letter.sleeper)
+            if not isinstance(outcome := outcomes[at], Exception):
                 letter.answers, letter.is_done = outcome, True
                 if letter.is_abandoned and (undo := letter.undoing()):
                     self._owed.append(undo)
                 continue
-            if isinstance(outcome, self.driver.errors) and not isinstance(outcome, BadRecord):
+            if isinstance(outcome, self.driver.errors):
                 outage = outcome
                 failed.append((letter, self.driver.may_have_run(outcome)))
             if not letter.is_done:
                 letter.error, letter.is_done = outcome, True
-        self.is_down = outage is not None
         if outage is None:
-            self._retry_at = self._rest = 0.0
-            self._expected = min(len(self._queue) + (len(waiting) or 1), self.driver.batch_size)
-            self._linger_until = now + min((now - began) / 4, _LONGEST_LINGER)
+            self.is_down, self._retry_at, self._rest = False, 0.0, 0.0
+            self._expected = len(self._queue) + (len(waiting) or 1)
+            if self._expected > 1:
+                self._expected = min(self._expected, self.driver.batch_size)
+                self._linger_until = now + min((now - began) / 4, _LONGEST_LINGER)
             return waiting
 
+        self.is_down = True
         self._rest = max(self._rest, _LEAST_REST, _REST_PER_FAILURE * (now - began))
         self._retry_at, self._rest_until = now + _RETRY, now + self._rest
         # Those who queued behind a timeout would only wait out one more.

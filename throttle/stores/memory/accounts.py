@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
@@ -16,10 +17,12 @@ from ..._model.errors import LimiterRuleInvalidError
 from ..._model.operations import PAID, Operation, Peek, Refusal, Reset, Take, Verdict
 from ..._system.clock import ClockLike, Timeline
 from ..._system.locks import Guarded
+from ..._system.process import raise_if_from_signal
 from ..base import Accounts, OnFailure, OnStoreError, Part, Store, check_hashable
 from .generations import Generations
 
 _MINUTE = 60 * SECOND
+_LONG_AGO = -(SECOND**4)
 _UNEXPLAINED = Refusal(0, None)
 
 
@@ -84,7 +87,7 @@ class MemoryAccounts(Accounts, Guarded):
         self._records: Generations[Record] = Generations()
         self._span = 0  # the longest window seen
         self._has_accounts = False
-        self._sweep_at = self._next_period = self._newest = self._touched = -(SECOND**4)
+        self._sweep_at = self._next_period = self._newest = self._touched = _LONG_AGO
 
     def after_fork(self) -> None:
         # The parent's calls will not end here, so their slots would never come free.
@@ -93,30 +96,31 @@ class MemoryAccounts(Accounts, Guarded):
                 record.slots = None
 
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
-        rate = charges.sole
-        with self.lock:
+        # The benchmark's targets need the tenth that each of two tricks here saves: the lock is
+        # taken without `with`, and the clock is read as `Timeline.now` would, without the call.
+        rate, lock = charges.sole, self.lock
+        try:
+            lock.acquire()
             try:
                 meter: Any = self._records.recent[key]
             except (KeyError, TypeError):
                 meter = None
-            if meter is None:
-                check_hashable(key)
-                meter = self._find(key)
-            if rate is not None and (meter is None or meter.rate is rate):
-                now = self._timeline.now()
-                if meter is None:
-                    meter = self._records.recent[key] = METERS[rate.algorithm](rate, now)
-                    self._span = max(self._span, charges.span)
+            if meter is None or meter.rate is not rate:
+                meter = self._bare_meter(key, charges)
+            if meter is not None:
+                read = time.monotonic_ns
+                now = read() // 1000 if read is self._timeline.native else self._timeline.now()
                 verdict: Verdict = PAID
                 if not meter.take(rate, now, charges.amount):
-                    verdict = _UNEXPLAINED
-                    if explain:
-                        verdict = Refusal(
-                            meter.wait(rate, now, charges.amount), charges.items[0][0]
-                        )
+                    verdict = _refusal(meter, charges, now) if explain else _UNEXPLAINED
                 if now >= self._sweep_at:
                     self._sweep(now)
                 return verdict
+        finally:
+            try:
+                lock.release()
+            except RuntimeError as error:  # An interrupt came before the lock did, or is this.
+                raise_if_from_signal(error)
         return self.apply(key, Take(charges))  # type: ignore[no-any-return]
 
     def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
@@ -135,14 +139,15 @@ class MemoryAccounts(Accounts, Guarded):
             replayed.touched, replayed.latest = self._touched, max(replayed.latest, timestamp)
             account = _as_account(replayed.record, _UNIX_TIME, replayed.latest)
             verdict: Verdict = account.apply(take, replayed.latest)
-            replayed.record = _compact(account)
+            replayed.record = _compact(account, replayed.latest)
             if now >= self._sweep_at:
                 self._sweep(now)
             return verdict
 
     def apply(self, key: Hashable, operation: Operation) -> Any:
         with self.lock:
-            now = self._timeline.now()
+            read = time.monotonic_ns
+            now = read() // 1000 if read is self._timeline.native else self._timeline.now()
             account = self._records.recent.get(key)
             if type(account) is Account:
                 account.advance(now)
@@ -152,7 +157,7 @@ class MemoryAccounts(Accounts, Guarded):
                 account = self._account(key, operation, now)
             answer = account.apply(operation, now)
             if answer is PAID:  # Other calls are likely to want the whole account again.
-                self._records.recent[key] = _compact(account) or account
+                self._records.recent[key] = _compact(account, now) or account
             if now >= self._sweep_at:
                 self._sweep(now)
             return answer
@@ -168,6 +173,12 @@ class MemoryAccounts(Accounts, Guarded):
     def post(self, parts: Sequence[Part]) -> None:
         apply_in_memory(parts)
 
+    def free_slot(self, key: Hashable, slot_id: int) -> None:
+        with self.lock:
+            account = self._records.recent.get(key) or self._find(key)
+            if type(account) is Account and account.slots:
+                account.slots.pop(slot_id)
+
     def reset_all(self) -> None:
         with self.lock:
             old, self._records = self._records, Generations()
@@ -180,9 +191,18 @@ class MemoryAccounts(Accounts, Guarded):
         record = self._records.recent.get(key)
         if record is None:
             if self._records.is_crowded:
-                self._sweep_at = -(SECOND**4)
+                self._sweep_at = _LONG_AGO
             record = self._records.revive(key)
         return record
+
+    def _bare_meter(self, key: Hashable, charges: Charges) -> Meter | None:
+        """Return the key's meter, a new one if need be, if that alone can decide."""
+        check_hashable(key)
+        record, rate = self._find(key), charges.sole
+        if record is None and rate is not None:
+            self._span = max(self._span, charges.span)
+            record = self._records.recent[key] = METERS[rate.algorithm](rate, _LONG_AGO)
+        return record if isinstance(record, Meter) and record.rate is rate else None
 
     def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
         record = self._find(key)
@@ -219,7 +239,7 @@ class MemoryAccounts(Accounts, Guarded):
             return None if behind and now >= record.touched + self._span + _MINUTE else record
         if isinstance(record, Account):
             record.advance(now)
-            return _compact(record)
+            return _compact(record, now)
         return record if record.expiry(now) > now else None
 
 
@@ -258,6 +278,10 @@ def apply_in_memory(parts: Sequence[Any]) -> list[Any]:
         return verdicts
 
 
+def _refusal(meter: Meter, charges: Charges, now: int) -> Refusal:
+    return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+
+
 def _as_account(record: Meter | Account | None, host: Host, now: int) -> Account:
     if isinstance(record, Account):
         account = record
@@ -269,7 +293,8 @@ def _as_account(record: Meter | Account | None, host: Host, now: int) -> Account
     return account
 
 
-def _compact(account: Account) -> Meter | Account | None:
+def _compact(account: Account, now: int) -> Meter | Account | None:
+    account.drop_spent_meters(now)
     has_calls = (account.holds and account.holds.timers.count) or (
         account.slots and account.slots.count
     )

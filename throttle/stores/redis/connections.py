@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -49,9 +50,10 @@ class DirectDriver(RedisDriver):
             raise
         connection.send_packed_command([b"".join(map(_packed, calls))], check_health=False)
         replies = [_reply(connection.read_response) for _ in calls]
-        if missed := [at for at, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
-            keys, argument = calls[missed[0]]
-            connection.send_command("EVAL", SCRIPT, len(keys), *keys, argument)
+        if NoScriptError in map(type, replies):
+            missed = [at for at, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
+            keys, arguments = calls[missed[0]]
+            connection.send_command("EVAL", SCRIPT, len(keys), *keys, *arguments)
             connection.send_packed_command(
                 [b"".join(_packed(calls[at]) for at in missed[1:])], False
             )
@@ -95,8 +97,8 @@ class ClientDriver(RedisDriver):
     def _on_server(self, server: Any, calls: Sequence[Call]) -> list[Any]:
         def together() -> list[Any]:
             with server.pipeline(transaction=False) as pipeline:
-                for keys, argument in calls:
-                    pipeline.evalsha(SHA, len(keys), *keys, argument)
+                for keys, arguments in calls:
+                    pipeline.evalsha(SHA, len(keys), *keys, *arguments)
                 replies: list[Any] = pipeline.execute(raise_on_error=False)
             return replies
 
@@ -110,10 +112,10 @@ class ClientDriver(RedisDriver):
 
     def _alone(self, client: Any, call: Call) -> Any:
         def evaluate() -> Any:
-            keys, argument = call
-            reply = _reply(client.evalsha, SHA, len(keys), *keys, argument)
+            keys, arguments = call
+            reply = _reply(client.evalsha, SHA, len(keys), *keys, *arguments)
             if isinstance(reply, NoScriptError):
-                reply = _reply(client.eval, SCRIPT, len(keys), *keys, argument)
+                reply = _reply(client.eval, SCRIPT, len(keys), *keys, *arguments)
             return reply
 
         return self._when_pool_has_room(evaluate)
@@ -192,11 +194,12 @@ _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an 
 
 
 def _packed(call: Call) -> bytes:
-    keys, argument = call
-    strings = [
-        b"$%d\r\n%b\r\n" % (len(each), each) for each in (b"%d" % len(keys), *keys, argument)
-    ]
-    return b"*%d\r\n%b%b" % (len(keys) + 4, _EVALSHA, b"".join(strings))
+    keys, arguments = call
+    count = b"%d" % len(keys)
+    packed = [b"*%d\r\n%b" % (len(keys) + len(arguments) + 3, _EVALSHA)]
+    for each in (count, *keys, *arguments):
+        packed.append(b"$%d\r\n%b\r\n" % (len(each), each))
+    return b"".join(packed)
 
 
 def _reply(read: Callable[..., Any], *args: object) -> Any:
@@ -213,6 +216,12 @@ def _without_command(reply: Any) -> Any:
 
 
 def _has_been_closed(idle_connection: Any) -> bool:
+    try:
+        # Asking redis-py takes as long as the script does, so first see if there is anything to ask.
+        if not select.select([vars(idle_connection)["_sock"]], (), (), 0)[0]:
+            return False
+    except (TypeError, ValueError):  # It is not connected, or its number is too high to select.
+        pass
     try:
         return bool(idle_connection.can_read())
     except RedisDriver.errors as error:

@@ -14,18 +14,19 @@ from urllib.parse import quote
 import redis
 from redis.exceptions import RedisClusterException
 
+from ..._model.operations import PAID, Refusal, Take
 from ..._system.clock import wall_micros
 from ..._system.process import raise_if_from_signal
 from ..._system.threads import Worker
 from ..letters import BadRecord, Driver, Letter
-from .wire import Request, answers_in
+from .wire import Request, answers_in, plain_request
 
 # Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
 _KEY_LAYOUT = "v1"
 _ALERTS_TTL = 60_000  # milliseconds
 _LISTING = 1000
 
-Call = tuple[list[bytes], bytes]  # the keys and the argument
+Call = tuple[Sequence[bytes], Sequence[bytes]]  # the keys and the arguments
 
 
 class RedisDriver(Driver):
@@ -59,6 +60,8 @@ class RedisDriver(Driver):
         return b"%b{%b}" % (_stem(self._prefix, name), digest.hex().encode())
 
     def run(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> list[Any]:
+        if len(batch) == 1 and not self.may_repeat and (take := batch[0].plain_take()):
+            return [self._run_plain(batch[0], take, sender)]
         outcomes: dict[Letter, Any] = {}
         requests: dict[bytes, Request] = {}
         # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
@@ -76,7 +79,9 @@ class RedisDriver(Driver):
             [each for each in requests.values() if each.letters],
             self._head % (self.owner, sender),
         )
-        replies = self.call([(list(each.keys), each.encode(head)) for each in sent]) if sent else []
+        replies = (
+            self.call([(list(each.keys), [each.encode(head)]) for each in sent]) if sent else []
+        )
         again: list[Letter] = []
         for request, reply in zip(sent, replies, strict=True):
             reply = reply if isinstance(reply, Exception) else json.loads(reply)
@@ -84,7 +89,7 @@ class RedisDriver(Driver):
                 self._skew = reply - wall_micros()
                 again += request.letters
             elif isinstance(reply, list):
-                self._read(request, reply, outcomes)
+                outcomes |= zip(request.letters, self._read(request.letters, reply), strict=True)
             else:
                 too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
                 failure = too_slow if isinstance(reply, int) else reply
@@ -113,16 +118,27 @@ class RedisDriver(Driver):
         is_refused = isinstance(error, (redis.ResponseError, redis.AuthenticationError))
         return not (is_refused or vars(error).get("was_unsent"))
 
-    def _read(self, request: Request, reply: list[Any], outcomes: dict[Letter, Any]) -> None:
+    def _run_plain(self, letter: Letter, take: Take, sender: int) -> Any:
+        address, (frame, *shortcut) = letter.parts[0][0], plain_request(take.charges)
+        now = b"false"
+        if address.read_clock:
+            shortcut.append(now := b"%d" % address.read_clock())
+        request = frame % (self._head % (self.owner, sender), letter.serial, now, take.rules_age)
+        (reply,) = self.call([((address.id,), (request, *shortcut))])
+        if type(reply) is int:
+            return (Refusal(reply, take.charges.items[0][0]) if reply else PAID,)
+        return reply if isinstance(reply, Exception) else self._read([letter], json.loads(reply))[0]
+
+    def _read(self, letters: Sequence[Letter], reply: list[Any]) -> list[Any]:
         if reply[0]:
             self._undelivered += reply[0]
             self._relay.wake()
-        for letter, outcome in zip(request.letters, reply[1:], strict=True):
-            if isinstance(outcome, str):
-                outcomes[letter] = failure = BadRecord()
-                failure.__cause__ = redis.ResponseError(outcome)
-            else:
-                outcomes[letter] = answers_in(letter, outcome)
+        return [
+            BadRecord.caused_by(redis.ResponseError(outcome))
+            if isinstance(outcome, str)
+            else answers_in(letter, outcome)
+            for letter, outcome in zip(letters, reply[1:], strict=True)
+        ]
 
     def _deliver_alerts(self) -> None:
         """Tell the processes whose inboxes the script could not reach."""

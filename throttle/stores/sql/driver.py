@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..._ledger.account import take_together
-from ..._model.operations import Finish, Peek, Renew, Take
+from ..._model.operations import PAID, Finish, Peek, Renew, Take
 from ..._system.process import raise_if_from_signal
 from ..letters import MEMORY, Address, BadRecord, Driver, Letter
-from .rows import Rows, Writes, commit_writes
-from .transaction import Transaction
+from .rows import Rows, take_from_bare_meter
+from .transaction import StoredAccount, Transaction, Writes
 
 T = TypeVar("T")
+Opened = tuple[Rows, int, str]  # an account, its time, and the name of its clock
 
 _BATCHES_PER_SWEEP = 16
 _SWEEP = 32  # accounts, and one more for each that has been stored since the last sweep
@@ -73,74 +74,95 @@ class SqlDriver(Driver):
                 if isinstance(operation, (Finish, Renew)):
                     call_ids.append(operation.call_id)
         found, store_time = sql.lock(list(wanted))
-        stored = {row[0]: row for row in found}
-        opened: dict[bytes, tuple[Rows, int, str]] = {}
-
-        def open_account(address: Address) -> tuple[Rows, int, str]:
-            now = address.read_clock() if address.read_clock else store_time
-            id_ = address.id
+        times: dict[bytes, int] = {}
+        writes = Writes()
+        if found and len(batch) == 1 and (take := batch[0].plain_take()):
+            to = batch[0].parts[0][0]
+            now = times[to.id] = to.read_clock() if to.read_clock else store_time
             try:
-                rows = Rows(sql, id_, stored.get(id_), self.owner, self.lease, wanted[id_])
-                if rows.written_at is not None and now < rows.written_at:
-                    rows.account.rewind(now)
-                rows.account.advance(now)
+                verdict = take_from_bare_meter(
+                    sql, found[0], take.charges, _clock_of(to), now, writes
+                )
             except _DAMAGE as error:
-                raise self._damaged(error) from self.corrupt("a row is corrupt: delete it")
-            # Any limiter can tell when the store's own clock has expired a row, but not another's.
-            opened[id_] = (rows, now, address.name if address.read_clock else "")
-            return opened[id_]
+                return [self._damaged(error)]
+            if verdict:
+                self._commit(sql, writes, {_clock_of(to): now} if verdict is PAID else {})
+                return [(verdict,)]
 
+        stored = {row[0]: row for row in found}
+        opened: dict[bytes, Opened] = {}
         outcomes: list[Sequence[Any] | Exception] = []
         for letter in batch:
             try:
-                levels = [opened.get(to.id) or open_account(to) for to, _ in letter.parts]
-                outcomes.append(self._answer(letter, sender, levels))
-            except self.errors:
-                raise
+                for to, _ in letter.parts:
+                    if to.id not in times:
+                        times[to.id] = to.read_clock() if to.read_clock else store_time
             except Exception as error:  # A bad clock or row is the failure of one letter alone.
                 raise_if_from_signal(error)
                 outcomes.append(error)
-        self._save(sql, list(opened.values()))
+                continue
+            try:
+                for to, _ in letter.parts:
+                    if to.id not in opened:
+                        opened[to.id] = self._open(sql, to, stored.get(to.id), times[to.id], wanted)
+                outcomes.append(_answer(letter, sender, [opened[to.id] for to, _ in letter.parts]))
+            except _DAMAGE as error:
+                outcomes.append(self._damaged(error))
+        changed = [each for each in opened.values() if each[0].account.changed]
+        for rows, now, clock in changed:
+            rows.save(clock, now, writes)
+        self._stored += len(changed)
+        self._commit(sql, writes, {clock: now for _, now, clock in changed})
         return outcomes
 
-    def _answer(
-        self, letter: Letter, sender: int, levels: list[tuple[Rows, int, str]]
-    ) -> Sequence[Any]:
-        first = letter.parts[0][1]
-        try:
-            if type(first) is not Peek and _is_repeat(letter, sender, *levels[0][:2]):
-                return letter.answers_to_a_repeat()
-            steps: list[Any] = [
-                (rows.account, operation, now)
-                for (rows, now, _), (_, operation) in zip(levels, letter.parts, strict=True)
-            ]
-            if len(steps) > 1 and type(first) is Take:
-                return take_together(steps)
-            return [account.apply(operation, now) for account, operation, now in steps]
-        except _DAMAGE as error:
-            raise self._damaged(error) from self.corrupt("a row is corrupt: delete it")
+    def _open(
+        self,
+        sql: Transaction,
+        address: Address,
+        stored: StoredAccount | None,
+        now: int,
+        wanted: dict[bytes, list[int]],
+    ) -> Opened:
+        rows = Rows(sql, address.id, stored, self.owner, self.lease, wanted[address.id])
+        if rows.written_at is not None and now < rows.written_at:
+            rows.account.rewind(now)
+        rows.account.advance(now)
+        rows.account.drop_spent_meters(now)
+        return rows, now, _clock_of(address)
 
     def _damaged(self, error: Exception) -> BadRecord:
         raise_if_from_signal(error)
-        return BadRecord()
+        return BadRecord.caused_by(self.corrupt("a row is corrupt: delete it"))
 
-    def _save(self, sql: Transaction, opened: list[tuple[Rows, int, str]]) -> None:
-        writes: Writes = {}
-        clocks = {}
-        for rows, now, clock in opened:
-            if rows.account.changed:
-                rows.save(clock, now, writes)
-                clocks[clock] = now
-                self._stored += 1
-        commit_writes(sql, writes)
+    def _commit(self, sql: Transaction, writes: Writes, clocks: dict[str, int]) -> None:
+        """Make the changes, and now and then delete a few rows that have expired by `clocks`."""
+        writes.run(sql)
         if clocks and self._batches % _BATCHES_PER_SWEEP == 0:
             expired = (
-                f"SELECT id FROM {{t}} WHERE clock = ? AND expires <= ? LIMIT ?{sql.skip_locked}"
+                "SELECT id FROM {t} WHERE clock = ? AND expires <= ? LIMIT ?" + sql.skip_locked
             )
             values = [(clock, now, _SWEEP + self._stored) for clock, now in clocks.items()]
             sql.write(f"DELETE FROM {{t}} WHERE id IN ({expired})", values)
             self._stored = 0
         self._batches += bool(clocks)
+
+
+def _clock_of(address: Address) -> str:
+    # Any limiter can tell when the store's own clock has expired a row, but not another's.
+    return address.name if address.read_clock else ""
+
+
+def _answer(letter: Letter, sender: int, levels: list[Opened]) -> Sequence[Any]:
+    first = letter.parts[0][1]
+    if type(first) is not Peek and _is_repeat(letter, sender, *levels[0][:2]):
+        return letter.answers_to_a_repeat()
+    steps: list[Any] = [
+        (rows.account, operation, now)
+        for (rows, now, _), (_, operation) in zip(levels, letter.parts, strict=True)
+    ]
+    if len(steps) > 1 and type(first) is Take:
+        return take_together(steps)
+    return [account.apply(operation, now) for account, operation, now in steps]
 
 
 def _is_repeat(letter: Letter, sender: int, rows: Rows, now: int) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
+from ..._ledger.codec import Logs
 from ..._ledger.sliding_window import WIDTH
+from .transaction import Transaction, Writes, to_json
 
-PAGE = 16 * WIDTH  # items
+PAGE = 12 * WIDTH  # items
 
 
 class PagedLog:
@@ -76,3 +80,51 @@ class PagedLog:
         if number not in self._pages:
             self._pages[number] = self._read(number)
         return self._pages[number]
+
+
+class PagedLogs(Logs):
+    """One account's logs. Each page is a row."""
+
+    def __init__(self, transaction: Transaction, account_id: bytes) -> None:
+        self._transaction = transaction
+        self._id = account_id
+        self._had: dict[str, range] = {}
+        self._kept: dict[str, PagedLog] = {}
+
+    def dump(self, rate_id: str, log: Any) -> Any:
+        if type(log) is list:
+            if len(log) <= PAGE:
+                return [log]
+            log = PagedLog(0, 0, log, partial(self._read, rate_id))
+        log.spill()
+        self._kept[rate_id] = log
+        # Every operation looks at the oldest stamp, and this way most need no page.
+        return [log.tail, log.start, log.tail_start, log[0] if len(log) else 0]
+
+    def load(self, rate_id: str, dumped: Any) -> Any:
+        if len(dumped) == 1:
+            return dumped[0]
+        tail, start, tail_start, oldest = dumped
+        log = PagedLog(start, tail_start, tail, partial(self._read, rate_id))
+        log.known[start] = oldest
+        self._had[rate_id] = log.pages_in_use()
+        return log
+
+    def save(self, writes: Writes) -> None:
+        """Store the pages of the logs that were dumped, and delete all others."""
+        for rate_id, had in self._had.items():
+            in_use = self._kept[rate_id].pages_in_use() if rate_id in self._kept else range(0)
+            if in_use.start > had.start:
+                writes.delete_parts(self._id, rate_id, had.start, in_use.start - 1)
+            if in_use.stop < had.stop:
+                writes.delete_parts(self._id, rate_id, in_use.stop, had.stop - 1)
+        for rate_id, log in self._kept.items():
+            for number, items in log.changed.items():
+                if number in log.pages_in_use():
+                    writes.put_part(self._id, rate_id, number, None, to_json(items))
+
+    def _read(self, rate_id: str, number: int) -> list[int]:
+        statement = "SELECT data FROM {parts} WHERE account = ? AND kind = ? AND number = ?"
+        ((data,),) = self._transaction.read(statement, (self._id, rate_id, number))
+        items: list[int] = json.loads(data)
+        return items

@@ -8,10 +8,11 @@ from itertools import islice
 from typing import Any
 
 from ..._ledger.timers import Timer, Timers
-from .transaction import marks, to_json
+from .transaction import Writes, marks, to_json
 
 _SELECT = "SELECT ends, number, data FROM {parts} WHERE account = ? AND kind = ? AND "
 _IN_ORDER = "ends IS NOT NULL AND (ends, number) > (?, ?) ORDER BY ends, number LIMIT ?"
+_MOST_INLINE = 8  # A few are kept in the account's own row, which saves statements.
 _FIRST_READ = 4  # rows; each further read is four times the last
 
 
@@ -24,16 +25,16 @@ class RowTimers(Timers):
 
     __slots__ = (
         *("changed", "is_cleared", "_latest", "_read", "_wanted", "_known", "_looked_up"),
-        *("_read_up_to", "_next_read"),
+        *("_read_up_to", "_next_read", "_inline"),
     )
 
     def __init__(
         self,
-        summary: Sequence[int],
+        summary: Sequence[Any],
         read: Callable[[str, Sequence[Any]], list[Any]],
         wanted: Sequence[int],
     ) -> None:
-        self.count, self.soonest, self._latest = summary
+        self.count, self.soonest, self._latest, inline = summary
         self.changed: dict[int, Timer | None] = {}
         self.is_cleared = False
         self._read = read
@@ -42,10 +43,17 @@ class RowTimers(Timers):
         self._looked_up: set[int] = set()
         self._read_up_to = (-(2**62), 0)
         self._next_read = _FIRST_READ
+        self._inline: dict[int, Any] = {timer[1]: tuple(timer) for timer in inline}
+        for timer in self._inline.values():
+            self._known.add(timer)
+            self._looked_up.add(timer[1])
 
-    def summary(self) -> tuple[int, int, int]:
+    def summary(self) -> tuple[int, int, int, list[Timer]]:
         """Return what the account's own row keeps of them."""
-        return self.count, self.soonest, self._latest
+        if len(self._inline) > _MOST_INLINE:
+            self.changed |= self._inline
+            self._inline = {}
+        return self.count, self.soonest, self._latest, list(self._inline.values())
 
     def __iter__(self) -> Iterator[Timer]:
         given = 0
@@ -60,7 +68,7 @@ class RowTimers(Timers):
                 self._read_up_to, self._next_read = rows[-1][:2], self._next_read * 4
 
     def get(self, call_id: int) -> Timer | None:
-        if call_id not in self._looked_up and self._known.count < self.count:
+        if call_id and call_id not in self._looked_up and self._known.count < self.count:
             ids = list({call_id, *self._wanted} - self._looked_up)
             self._load(f"number IN ({marks(ids)})", ids)
             self._looked_up.update(ids)
@@ -72,13 +80,14 @@ class RowTimers(Timers):
         self._latest = max(self._latest, ends) if self.count else ends
         self._known.add(timer)
         self._looked_up.add(call_id)
-        self.changed[call_id] = timer
+        self._inline[call_id] = timer
         self.count += 1
 
     def pop(self, call_id: int) -> Timer | None:
         timer = self.get(call_id) and self._known.pop(call_id)
         if timer:
-            self.changed[call_id] = None
+            if self._inline.pop(call_id, None) is None:
+                self.changed[call_id] = None
             self.count -= 1
         return timer
 
@@ -87,7 +96,18 @@ class RowTimers(Timers):
 
     def clear(self) -> None:
         self.count, self.changed, self.is_cleared = 0, {}, True
+        self._inline = {}
         self._known.clear()
+
+    def save(self, account_id: bytes, kind: str, writes: Writes) -> None:
+        """Store the changes."""
+        if self.is_cleared:
+            writes.delete_parts(account_id, kind)
+        for call_id, timer in self.changed.items():
+            if timer:
+                writes.put_part(account_id, kind, call_id, timer[0], to_json(timer[2:]))
+            else:
+                writes.delete_parts(account_id, kind, call_id, call_id)
 
     def _load(self, condition: str, values: Sequence[Any]) -> list[Any]:
         rows = self._read(_SELECT + condition, values)
@@ -97,8 +117,3 @@ class RowTimers(Timers):
                 since, about = json.loads(data)
                 self._known.add((ends, call_id, since, about))
         return rows
-
-
-def as_row(timer: Timer) -> tuple[int, int, str]:
-    """Return a timer's number, ending and data."""
-    return timer[1], timer[0], to_json(timer[2:])

@@ -15,8 +15,8 @@ from ..._ledger.holds import Holds
 from ..._ledger.sliding_window import SlidingWindow
 from ..._model.charges import rate_for
 from ..._system.clock import wall_micros
-from .rows import Rows, Writes, commit_writes
-from .transaction import SCHEMA, StoredAccount, Transaction, marks
+from .rows import Rows
+from .transaction import SCHEMA, StoredAccount, Transaction, Writes, marks
 
 _APPLICATION_ID = int.from_bytes(b"thro")
 _VERSION = 2
@@ -96,12 +96,12 @@ def _migrate(connection: sqlite3.Connection) -> None:
     for number, limiter, digest, clock, text in old:
         pages = "SELECT quota, number, items FROM pages WHERE account = ? ORDER BY number"
         rows = Rows(sql, b"%b\0%b" % (limiter.encode(), digest), None, 0, 0)
-        writes: Writes = {}
+        writes = Writes()
         with suppress(ValueError, LookupError, TypeError):  # It did not open before, either.
             state = json.loads(text)
             _fill(rows, state, sql.read(pages, (number,)))
             rows.save(clock, state["at"], writes)
-        commit_writes(sql, writes)
+        writes.run(sql)
     connection.execute("DROP TABLE pages")
     connection.execute("DROP TABLE accounts")
 
@@ -126,13 +126,12 @@ def _fill(rows: Rows, state: dict[str, Any], pages: list[Any]) -> None:
             for at in range(head, len(items), 2):
                 meter.log += (items[at], items[at + 1], 0)
     kept: dict[str, Any] = {name: state[name] for name in ("pause", "epoch") if name in state}
-    decode({"meters": meters, **kept}, account, rows)
+    decode({"meters": meters, **kept}, account, rows.logs)
     if "holds" in state:
         account.holds = Holds(rows.timers("hold"))
-        for numbers in state["held"]:
-            account.holds.track(rate_for(*numbers))
+        rates = [rate_for(*numbers) for numbers in state["held"]]
         for call_id, since, ends, is_running, amounts in state["holds"]:
-            account.holds.add((ends, call_id, since, (is_running, amounts)))
+            account.holds.add((ends, call_id, since, (is_running, amounts)), rates)
     account.slots = rows.timers("slot")
     for call_id, (since, ends) in state.get("slots", ()):
         account.slots.add((ends, call_id, since, None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,3 +55,59 @@ class Transaction(ABC):
 def marks(values: Sequence[object]) -> str:
     """Return a placeholder for each value."""
     return ",".join("?" * len(values))
+
+
+_PUT = (
+    "INSERT INTO {t} VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
+    "SET clock = excluded.clock, expires = excluded.expires, state = excluded.state"
+)
+_UPDATE = "UPDATE {t} SET state = ? WHERE id = ?"
+_DELETE = "DELETE FROM {t} WHERE id = ?"
+_DELETE_PARTS = "DELETE FROM {parts} WHERE account = ? AND kind = ? AND number BETWEEN ? AND ?"
+_PUT_PART = (
+    "INSERT INTO {parts} VALUES (?, ?, ?, ?, ?) ON CONFLICT (account, kind, number) DO UPDATE "
+    "SET ends = excluded.ends, data = excluded.data"
+)
+_IN_ORDER = (_PUT, _UPDATE, _DELETE, _DELETE_PARTS, _PUT_PART).index
+
+
+class Writes:
+    """A transaction's changes, gathered so that each statement runs once for all its rows."""
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[str, list[Sequence[Any]]] = defaultdict(list)
+
+    def put(
+        self,
+        id_: bytes,
+        stored: StoredAccount | None,
+        clock: str,
+        now: int,
+        expiry: int,
+        state: Any,
+    ) -> None:
+        """Store an account's own row, to last until `expiry` by `clock`."""
+        slack = (expiry - now) // 4  # lets most writes leave the index alone
+        if stored and stored[1] == clock and expiry <= stored[2] <= expiry + 2 * slack:
+            self._rows[_UPDATE].append((to_json(state), id_))
+        else:
+            self._rows[_PUT].append((id_, clock, expiry + slack, to_json(state)))
+
+    def delete(self, account_id: bytes) -> None:
+        """Delete an account, and all its parts with it."""
+        self._rows[_DELETE].append((account_id,))
+
+    def put_part(
+        self, account_id: bytes, kind: str, number: int, ends: int | None, data: str
+    ) -> None:
+        """Store one part."""
+        self._rows[_PUT_PART].append((account_id, kind, number, ends, data))
+
+    def delete_parts(self, account_id: bytes, kind: str, first: int = 0, last: int = 2**62) -> None:
+        """Delete the parts with numbers from `first` to `last`."""
+        self._rows[_DELETE_PARTS].append((account_id, kind, first, last))
+
+    def run(self, transaction: Transaction) -> None:
+        """Make the changes."""
+        for statement in sorted(self._rows, key=_IN_ORDER):
+            transaction.write(statement, self._rows[statement])

@@ -206,7 +206,7 @@ local function expiry()
     end
     latest = max(latest, landed + windows * rate[WINDOW])
   end
-  return min(latest, now + MAX_WAIT)
+  return latest
 end
 
 -- The operations other than take. Each returns its answer.

@@ -1,10 +1,4 @@
--- Loading and storing an account, and writing answers.
---
--- The field `account` holds two MessagePack values: the format's number, and the account. Format 1
--- had the account alone, so its script fails on the number instead of starting a second quota.
-
-local FORMAT = 2
-local INJECTED_CLOCK_TTL = 86400 * 1000 -- Such a clock may run slower than the server's.
+-- Loading an account of either format, and writing answers.
 
 local function upgrade(old)
   account = { at = old.at, meters = old.meters, serial = old.serial, pause = old.pause, epoch = old.epoch }
@@ -37,27 +31,6 @@ local function load()
   end
   if now < account.at then rewind() end
   advance()
-end
-
-local function store()
-  local key, lifetime = hash.key, expiry() - now
-  if lifetime <= 0 then return redis.call('UNLINK', key) end
-  for _, meter in pairs(account.meters) do
-    if meter.tail then spill(meter) end
-  end
-  if account.timers and not next(account.timers) then account.timers = nil end
-  account.at = now
-  -- The first write is one that a full server refuses, so that it refuses the batch whole.
-  redis.call('HSET', key, 'account', cmsgpack.pack(FORMAT, account))
-  redis.call('PEXPIRE', key, ceil(lifetime / 1000) + 1 + (hash.has_clock and INJECTED_CLOCK_TTL or 0))
-  for name in pairs(hash.changed) do
-    local value = hash.loaded[name]
-    if value then
-      redis.call('HSET', key, name, type(value) == 'table' and cmsgpack.pack(value) or value)
-    else
-      redis.call('HDEL', key, name)
-    end
-  end
 end
 
 -- cjson would keep only 14 digits of a number.

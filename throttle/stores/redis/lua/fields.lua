@@ -1,6 +1,7 @@
--- The script is these files joined, in the order that script.py gives. All but this one, pages,
--- codec and main are copies of the files of the same names in throttle/_ledger, which give the
--- reasons. Numbers are doubles, so where Python lets an int grow past 2^53, the copy takes another
+-- The script is these files joined, in the order that script.py gives. Those that share a name with
+-- a file in throttle/_ledger are its copy, and it gives the reasons.
+--
+-- Numbers are doubles, so where Python lets an int grow past 2^53, the copy takes another
 -- route to the same answer.
 --
 -- An account is one hash, so that it moves between a cluster's nodes, and expires, as a whole.
@@ -11,6 +12,9 @@ local NONE = {}
 -- The account being worked on, its time, and its hash: {key, loaded, changed}.
 local account, now, hash
 local owner, lease
+
+local server_time = redis.call('TIME')
+server_time = server_time[1] * 1e6 + server_time[2]
 
 -- Each part is built on first use, because a script pays for its closures on every run.
 local builders = {}

@@ -17,8 +17,6 @@ local request = cjson.decode(ARGV[1])
 local sender, may_repeat, valid, all_charges = request[2], request[4], request[6], request[7]
 owner, lease = request[1], request[3]
 
-local time = redis.call('TIME')
-local server_time = time[1] * 1e6 + time[2]
 if valid and (server_time < valid[1] or server_time >= valid[2]) then return to_json(server_time) end
 
 local hashes = {}
@@ -123,7 +121,7 @@ for _, each in pairs(hashes) do
       use.timers.pop('sender', sender)
       use.timers.add('sender', sender, now, now + MEMORY, hash.note)
     end
-    store()
+    store(expiry())
     for _, alerted in ipairs(hash.alerts or NONE) do
       -- On a cluster that key may be on another node.
       local inbox = string.format('%s%.0f', request[5], alerted)

@@ -6,11 +6,8 @@ local ENTRY, ENTRY_BYTES, PAGE = '<ddd', 24, 16
 
 -- Format 1 had no lifts.
 local function with_lifts(entries)
+  if #entries == PAGE * ENTRY_BYTES then return entries end
   return (entries:gsub(string.rep('.', 16), '%0\0\0\0\0\0\0\0\0'))
-end
-
-local function decode_page(page)
-  return #page == PAGE * ENTRY_BYTES and page or with_lifts(page)
 end
 
 local function page_field(meter, number)
@@ -23,7 +20,7 @@ local function locate(meter, entry)
     return meter.tail, ENTRY_BYTES * (entry - meter.tail_start)
   end
   local field = page_field(meter, floor(entry / PAGE))
-  return get_field(field, decode_page), ENTRY_BYTES * (entry % PAGE), field
+  return get_field(field, with_lifts), ENTRY_BYTES * (entry % PAGE), field
 end
 
 local function end_of(meter)

@@ -1,0 +1,30 @@
+-- A lone call with no end, on an account that is one bare meter, needs none of what follows this
+-- file, and is spared the cost of defining it. Its request has more arguments: ARGV[2] is the
+-- amount, ARGV[3] the rate, and ARGV[4] the time, unless that is the server's. The reply is the wait.
+
+if ARGV[2] then
+  local amount, rate = tonumber(ARGV[2]), cjson.decode(ARGV[3])
+  now = tonumber(ARGV[4]) or server_time
+  local stored, format = redis.pcall('HGET', KEYS[1], 'account'), FORMAT
+  account = { at = now, meters = {} }
+  if stored then format, account = select(2, pcall(cmsgpack.unpack, stored)) end
+  if
+    format == FORMAT
+    and now >= account.at
+    and not (account.timers or account.pause or account.tickets or account.learner)
+  then
+    local id, meter = next(account.meters)
+    if not id or (id == rate[ID] and meter.rate[COUNT] == rate[COUNT] and not next(account.meters, id)) then
+      hash = { key = KEYS[1], loaded = {}, changed = {}, has_clock = ARGV[4] }
+      local algorithm = use[rate[ALGORITHM]]
+      meter = meter or algorithm.new(rate, now)
+      local wait = algorithm.wait(meter, rate, now, amount)
+      if wait > 0 then return min(wait, MAX_WAIT) end
+      algorithm.charge(meter, rate, now, amount)
+      account.meters[rate[ID]], meter.rate = meter, rate
+      store(algorithm.expiry(meter))
+      return 0
+    end
+  end
+end
+
