@@ -1,6 +1,7 @@
 """Helpers that several test files use."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -71,9 +72,10 @@ def fullest_window(times, window):
     return most
 
 
-def start_python(code, *args):
+def start_python(code, *args, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, **pipes, **options)
 
 
 def run(*command, **options):
@@ -113,3 +115,25 @@ class ManualClock:
 
 class Boom(Exception):
     """An error of the caller's own."""
+
+
+def released_source(folder):
+    """Put the first release's package in `folder`, to run with that as the working directory."""
+    archive = subprocess.run(["git", "archive", "554a6c2", "throttle"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        return None
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@contextlib.contextmanager
+def processes(code, *argument_lists):
+    """Run a program for each list of arguments. Each prints a line, and then waits for one."""
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(start_python(code, *each)) for each in argument_lists]
+        for each in started:
+            stack.callback(each.kill)
+        assert [each.stdout.readline() for each in started] == ["ready\n"] * len(started)
+        for each in started:
+            print(file=each.stdin, flush=True)
+        yield started

@@ -1,11 +1,13 @@
 """Waiting: order, wake-ups, and callers that leave."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
 import threading
 import time
+from collections import Counter
 
 import pytest
 
@@ -264,3 +266,55 @@ def test_a_new_task_does_not_overtake_after_its_loop_has_stalled():
         return bool(await limiter.request_async()), await waiter
 
     assert asyncio.run(main()) == (False, True)
+
+
+@pytest.mark.parametrize("with_max_wait", [False, True])
+def test_one_refusal_does_not_poison_a_busy_line(make, with_max_wait):
+    limiter, stop, rounds = make(10**9, 60, clock=None), threading.Event(), Counter()
+
+    def loop(number):
+        while not stop.is_set():
+            with contextlib.suppress(RateLimitExceeded):
+                passes(limiter, max_wait=0.02 if with_max_wait and number % 2 else None)
+            rounds[number] += 1
+
+    callers = [in_thread(loop, number) for number in range(8)]
+    try:
+        wait_until(lambda: len(rounds) == 8)
+        limiter.pause(None, 0.05)
+        wait_until(lambda: not limiter.status().paused_for)
+        before = rounds.copy()
+        wait_until(lambda: all(rounds[number] > before[number] + 2 for number in range(8)))
+        assert all(limiter.request() for _ in range(100))
+    finally:
+        stop.set()
+    assert [caller.result(timeout=5) for caller in callers] == [None] * 8
+
+
+def test_a_newcomer_leaves_room_for_a_line_that_is_flowing(make):
+    limiter = make(3, 3600, clock=None)
+
+    async def main():
+        limiter.request(cost=3)
+        waiters = [asyncio.create_task(passes_async(limiter)) for _ in range(3)]
+        await until(lambda: limiter.status().waiting == 3)
+        limiter.reset(None)
+        await waiters[0]
+        return bool(await limiter.request_async()), await asyncio.gather(*waiters)
+
+    assert asyncio.run(main()) == (False, [True] * 3)
+
+
+def test_cancel_waiting_sends_threads_and_tasks_home_and_no_later_caller(make):
+    parent = make(1, 3600, clock=None)
+    child = RateLimiter(1, 3600, within=parent)
+    assert child.request("spent")
+    waiters = [in_thread(passes, parent), in_thread(asyncio.run, passes_async(parent))]
+    waiters += [in_thread(passes, child, key) for key in ("spent", "spent", "fresh", "fresh")]
+    wait_until(lambda: child.status("spent").waiting + child.status("fresh").waiting == 4)
+    wait_until(lambda: parent.status().waiting == 3)
+    parent.cancel_waiting()
+    assert {type(each.exception(timeout=5)) for each in waiters} == {RateLimitExceeded}
+    later = queue_up(parent, passes, parent)
+    parent.reset(None)
+    assert later.result(timeout=5)

@@ -2,10 +2,11 @@
 
 import json
 import pickle
+import re
 
 import pytest
 
-from support import ROOT
+from support import ROOT, run_python
 from throttle import (
     Allowed,
     Event,
@@ -67,3 +68,19 @@ def assert_alike(loaded, expected):
 def test_a_released_pickle_loads(name):
     for pickled in SAMPLES[name].values():
         assert_alike(pickle.loads(bytes.fromhex(pickled)), VALUES[name])
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_new_pickle_names_only_public_paths(name):
+    pickled = pickle.dumps(VALUES[name])
+    assert not re.search(rb"throttle[a-z.]*\.(_|sql|redis)", pickled)
+    assert_alike(pickle.loads(pickled), VALUES[name])
+
+
+def test_released_pickles_load_in_a_fresh_interpreter():
+    script = """
+        import pickle, sys
+        print(type(pickle.loads(bytes.fromhex(sys.argv[1]))).__name__)
+    """
+    for name in ("status", "sqlite_store", "redis_limiter"):
+        assert run_python(script, SAMPLES[name]["5"]).strip() == type(VALUES[name]).__name__

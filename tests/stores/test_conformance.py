@@ -2,10 +2,12 @@
 
 import asyncio
 import enum
+import random
 import sys
 import uuid
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -20,17 +22,17 @@ class ThroughAsync:
     """A limiter whose sync methods run the async ones."""
 
     def __init__(self, limiter, runner):
-        self._limiter, self._run = limiter, runner.run
+        self.limiter, self._run = limiter, runner.run
 
     def __getattr__(self, name):
         if name not in ("request", "status", "pause"):
-            return getattr(self._limiter, name)
-        method = getattr(self._limiter, f"{name}_async")
+            return getattr(self.limiter, name)
+        method = getattr(self.limiter, f"{name}_async")
         return lambda *args, **options: self._run(method(*args, **options))
 
     @contextmanager
     def permit(self, *args, **options):
-        permit = self._run(self._limiter.permit(*args, **options).__aenter__())
+        permit = self._run(self.limiter.permit(*args, **options).__aenter__())
         try:
             yield permit
         finally:
@@ -43,7 +45,13 @@ def make(request, make):
         yield make
         return
     with asyncio.Runner() as runner:
-        yield lambda *rule, **options: ThroughAsync(make(*rule, **options), runner)
+
+        def through_async(*rule, within=None, **options):
+            parent, *key = within if isinstance(within, tuple) else (within,)
+            parent = parent and parent.limiter
+            return ThroughAsync(make(*rule, within=(parent, *key) if key else parent, **options), runner)
+
+        yield through_async
 
 
 def play(limiter, clock, timeline):
@@ -370,3 +378,108 @@ def test_different_keys_have_different_quotas(make):
     ]
     assert all(limiter.request(key) for key in keys)
     assert not any(limiter.request(key) for key in [*keys, True])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "left", "later"), [(10, 100, 10, 20), (90, 9, 90, 90), (10, 10, 10, 11)]
+)
+def test_a_buckets_new_rate_applies_from_the_change_on(make, clock, before, after, left, later):
+    old, new = (Rule(count, 60, algorithm="token_bucket", capacity=100) for count in (before, after))
+    limiter = make(old)
+    assert limiter.request(cost=100)
+    clock.advance(60)
+    limiter.set_rules(new)
+    assert remaining(limiter) == [left]
+    clock.advance(6)
+    assert remaining(limiter) == [later]
+    assert (bool(limiter.request(cost=later)), bool(limiter.request())) == (True, False)
+
+
+def test_so_does_that_of_a_new_tier(make, clock):
+    tiers = {str(n): Rule(n, 60, algorithm="token_bucket", capacity=100) for n in (10, 100)}
+    limiter = make(tiers=tiers)
+    assert limiter.request(cost=100, tier="10")
+    clock.advance(60)
+    assert limiter.request(cost=20, tier="100").retry_after == 6
+    clock.advance(6)
+    assert limiter.request(cost=20, tier="100")
+
+
+def test_refunds_all_over_a_long_log_leave_it_exact(make, clock):
+    limiter, dice, permits, costs = make(10_000, 1000), random.Random(1), [], []
+    with ExitStack() as stack:
+        for _ in range(70):
+            permits.append(stack.enter_context(limiter.permit(cost=9)))
+            costs.append(9)
+            clock.advance(1)
+        for at in dice.sample(range(70), 40):
+            costs[at] = dice.randint(0, 8)
+            permits[at].settle(costs[at])
+    for expired in (0, 13, 33, 64):
+        clock.advance(999 + expired - clock.now())
+        used, first = sum(costs[expired:]), next(at for at in range(expired + 3, 70) if costs[at])
+        assert remaining(limiter) == [10_000 - used]
+        need = 10_000 - used + sum(costs[expired : first + 1])
+        assert limiter.retry_after(cost=need) == first - expired + 1
+
+
+def test_resume_ends_a_pause(make):
+    limiter = make(1, 10)
+    limiter.pause("k", 60)
+    limiter.resume("k")
+    assert (limiter.status("k").paused_for, bool(limiter.request("k"))) == (0, True)
+
+
+def test_a_call_pays_every_level_or_none(make, name):
+    top = make("5/min; 100 tokens/min", name=f"{name}-top")
+    team = make(4, 60, name=f"{name}-team", within=top)
+    user = make(2, 60, within=(team, lambda key: key[0]))
+    cost = {"tokens": 10}
+    names = [getattr(user.request(key, cost=cost), "name", "yes") for key in "a1 a1 a1 a2 a2 a3 b1 b2".split()]
+    assert names == ["yes", "yes", name, "yes", "yes", f"{name}-team", "yes", f"{name}-top"]
+    assert (remaining(user, "a3"), remaining(user, "b2")) == ([2], [2])
+    assert (remaining(team, "b"), remaining(top)) == ([3], [0, 50])
+    assert (user.remaining_requests("b2"), user.retry_after("b2", cost=cost)) == (0, 60)
+
+
+def test_holds_refunds_and_slots_apply_at_each_level(make, name, clock):
+    parent = make(10, 10, max_in_flight=1, name=f"{name}-parent")
+    child = make(20, 10, max_in_flight=2, within=parent)
+    with child.permit("a", cost=8, hold=5) as permit:
+        assert (parent.status().in_flight, child.status("a").in_flight) == (1, 1)
+        clock.advance(2)
+        permit.settle(3)
+    assert (remaining(parent), remaining(child, "a"), parent.status().in_flight) == ([7], [17], 0)
+    assert parent.status().rules[0].reset_after == 10
+
+
+def test_rules_of_gives_each_key_its_rules_and_usage_outlives_a_change(make):
+    plans, asked = {"a": "2/min", "b": [Rule(3, 60), "9/h"]}, []
+    limiter = make(rules_of=lambda key: asked.append(key) or plans[key])
+    assert [bool(limiter.request(key)) for key in "aaabbbb"] == [1, 1, 0, 1, 1, 1, 0]
+    assert asked == [*"aaabbbb"]
+    plans["a"] = "5 per minute"
+    assert remaining(limiter, "a") == [3]
+
+
+MIDNIGHT = datetime(2026, 3, 8, tzinfo=ZoneInfo("America/Los_Angeles")).timestamp()  # of 23 hours
+
+
+def test_a_calendar_window_resets_at_the_zones_midnight(make, clock):
+    limiter = make(Rule(2, "day", zone="America/Los_Angeles"))
+    timeline = [(MIDNIGHT - 3600, "k", [0, 0, 3600]), (MIDNIGHT, "k", [0, 0, 23 * 3600])]
+    play(limiter, clock, timeline)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_held_call_that_spans_a_boundary_counts_on_both_sides(make, clock, has_failed):
+    limiter = make(Rule(2, "day", zone="America/Los_Angeles"))
+    clock.advance(MIDNIGHT - 1)
+    with suppress(Boom), limiter.permit(hold=5):
+        assert remaining(limiter) == [1]
+        clock.advance(2)
+        if has_failed:
+            raise Boom
+    clock.advance(100)
+    assert remaining(limiter) == [1]
+    assert limiter.retry_after(cost=2) == 23 * 3600 - 101

@@ -6,8 +6,10 @@ import uuid
 
 import pytest
 
-from support import in_thread, passes, passes_async, wait_until
-from throttle import RateLimiter, Registry, StoreUnavailable, rate_limited
+from relay import Relay
+from servers import RedisServer, free_port
+from support import in_thread, passes, passes_async, until, wait_until
+from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
 
 
 def limiter_on(server, mode, *rule, **options):
@@ -94,3 +96,114 @@ def test_a_result_survives_an_outage_at_its_end_and_its_slot_is_freed_later(own_
     own_server.start()
     assert (limiter.status().in_flight, limiter.remaining_requests()) == (0, 1)
     assert limiter.status().paused_for > 0
+
+
+@pytest.mark.parametrize("mode", ["raise", "allow", "local"])
+@pytest.mark.parametrize("when", ["during", "just after"])
+def test_a_pause_is_not_lost_in_an_outage(own_server, mode, when):
+    limiter = limiter_on(own_server, mode)
+    own_server.kill()
+    with contextlib.suppress(StoreUnavailable):
+        limiter.status("k")
+    if when == "just after":
+        own_server.start()
+    with contextlib.suppress(StoreUnavailable):
+        limiter.pause("k", 60)
+    if when == "during":
+        own_server.start()
+    elsewhere = RateLimiter(3, 3600, name=limiter.name, store=own_server.store())
+    wait_until(lambda: elsewhere.status("k").paused_for)
+    assert 45 < elsewhere.status("k").paused_for < 60
+
+
+@contextlib.contextmanager
+def out_of_memory(server):
+    server.client.config_set("maxmemory", 1)
+    yield
+    server.client.config_set("maxmemory", 0)
+
+
+@contextlib.contextmanager
+def read_only(server):
+    server.client.replicaof("127.0.0.1", free_port())
+    yield
+    server.client.replicaof("NO", "ONE")
+
+
+@pytest.mark.parametrize("outage", [out_of_memory, read_only, RedisServer.hung])
+def test_a_short_outage_locks_no_slot_and_loses_no_refund(own_redis, outage):
+    limiter = limiter_on(own_redis, "raise", 10, 3600, max_in_flight=2)
+    permit = limiter.permit(cost=8).__enter__()
+    with outage(own_redis):
+        permit.settle(2)
+        permit.__exit__(None, None, None)
+        with pytest.raises(StoreUnavailable):
+            passes(limiter, "another key")
+    elsewhere = RateLimiter(10, 3600, name=limiter.name, store=own_redis.url)
+    wait_until(lambda: not (elsewhere.status().in_flight or elsewhere.status("another key").in_flight))
+    assert elsewhere.remaining_requests() == 8
+
+
+def relay_to(server, **options):
+    return Relay(server.port, mark=b"EVALSHA" if server.url[0] == "r" else b"COMMIT", **options)
+
+
+@pytest.mark.parametrize("fault", ["drops", "swallows"])
+def test_a_refund_is_made_once_whether_it_or_its_reply_is_lost(own_server, name, fault):
+    with relay_to(own_server) as relay:
+        limiter = RateLimiter(10, 3600, name=name, store=own_server.store(relay.port))
+        with limiter.permit(cost=8) as permit:
+            setattr(relay, fault, 2)
+            permit.settle(5)
+            wait_until(lambda: not getattr(relay, fault))
+        assert limiter.remaining_requests() == 5
+
+
+def test_a_take_that_arrives_after_its_cancellation_takes_nothing(own_redis, name):
+    with relay_to(own_redis) as relay:
+        limiter = RateLimiter(5, 3600, max_in_flight=1, name=name, store=own_redis.store(relay.port))
+        assert passes(limiter, "warm")
+        relay.withholds = 1
+        with pytest.raises(StoreUnavailable):
+            passes(limiter, hold=60)
+        assert limiter.status().in_flight == 0
+        relay.release()
+        assert (limiter.status().in_flight, limiter.remaining_requests()) == (0, 5)
+
+
+def test_waiters_share_round_trips_and_keep_to_max_wait(own_server, name):
+    async def main():
+        callers = [passes_async(limiter, max_wait=0.5) for _ in range(300)]
+        return await asyncio.gather(*callers, return_exceptions=True)
+
+    with relay_to(own_server, round_trip=0.02) as relay:
+        limiter = RateLimiter(250, 3600, name=name, store=own_server.store(relay.port, timeout=5))
+        outcomes = asyncio.run(main())
+        assert outcomes[:250] == [True] * 250
+        assert {type(outcome) for outcome in outcomes[250:]} == {RateLimitExceeded}
+        assert relay.round_trips < 60
+
+
+def test_max_wait_holds_while_a_line_waits_for_a_slow_store(own_redis, name):
+    async def main():
+        limiter.pause(None, 0.2)
+        head = asyncio.create_task(passes_async(limiter))
+        await until(lambda: limiter.status().waiting)
+        relay.round_trip = 0.3
+        callers = [passes_async(limiter, max_wait=0.5) for _ in range(300)]
+        await asyncio.wait_for(asyncio.gather(head, *callers, return_exceptions=True), 10)
+
+    with relay_to(own_redis) as relay:
+        limiter = RateLimiter(10**6, 60, name=name, store=own_redis.store(relay.port, timeout=5))
+        asyncio.run(main())
+        assert (limiter.status().waiting, relay.round_trips < 100) == (0, True)
+
+
+def test_the_outbox_is_bounded(own_redis, caplog):
+    limiter = limiter_on(own_redis, "allow")
+    own_redis.crash()
+    for key in range(20_100):
+        limiter.pause(key, 600)
+    wait_until(lambda: "dropped" in caplog.text)
+    own_redis.start()
+    wait_until(lambda: own_redis.client.dbsize() == 20_000, timeout=60)

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import redis
@@ -11,8 +12,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from relay import Relay
-from servers import RedisServer, redis_cluster
-from support import Boom, passes, passes_async, wait_until
+from servers import RedisServer, free_port, program, redis_cluster
+from support import ROOT, Boom, passes, in_thread, passes_async, run, run_python, wait_until
 from throttle import RateLimiter, Rule, StoreUnavailable
 from throttle.stores import RedisStore
 
@@ -146,7 +147,7 @@ def test_connections_close_with_their_limiter(own_redis):
 
     for _ in range(2):
         asyncio.run(burst(limiter))
-    assert 1 < len(own_redis.client.client_list()) <= 17
+    assert len(own_redis.client.client_list()) == 2
     del limiter
     wait_until(lambda: (gc.collect(), len(own_redis.client.client_list()))[1] == 1)
 
@@ -216,3 +217,151 @@ def test_one_spoilt_key_leaves_the_others_working(own_redis):
     with pytest.raises(StoreUnavailable):
         passes(limiter, "spoilt")
     assert passes(limiter, "sound")
+
+
+def test_a_pipeline_is_refused(redis_server):
+    with pytest.raises(TypeError, match="Pipeline: use a URL"):
+        RedisStore(redis_server.client.pipeline())
+
+
+def test_a_client_with_no_timeout_recovers_and_lets_the_interpreter_exit(own_redis):
+    script = """
+        import os, signal, sys, redis
+        from throttle import RateLimiter, StoreUnavailable
+        from throttle.stores import RedisStore
+
+        port, pid = map(int, sys.argv[1:])
+        client = redis.Redis("127.0.0.1", port, socket_timeout=None)
+        limiter = RateLimiter(99, 60, name="api", store=RedisStore(client, timeout=0.05))
+
+        def passes():
+            try:
+                return limiter.allow("k")
+            except StoreUnavailable:
+                return False
+
+        os.kill(pid, signal.SIGSTOP)
+        print(any(passes() for _ in range(20)))
+        os.kill(pid, signal.SIGCONT)
+        while not passes():
+            pass
+        os.kill(pid, signal.SIGSTOP)
+        print(passes())
+    """
+    printed = run_python(script, own_redis.port, own_redis.process.pid, timeout=60)
+    assert printed == "False\nFalse\n"
+
+
+def test_levels_on_one_server_take_one_round_trip(own_redis):
+    parent = RateLimiter(9, 60, name="parent", store=own_redis.url)
+    child = RateLimiter(9, 60, name="child", store=own_redis.url, within=parent)
+    learner = RateLimiter(learn=True, name="learner", store=own_redis.url)
+    assert passes(child)
+    for limiter, round_trips in ((child, 1), (learner, 2)):
+        own_redis.client.config_resetstat()
+        assert passes(limiter)
+        assert own_redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] == round_trips
+
+
+def test_a_calendar_follows_the_servers_clock_not_ours(redis_server, name):
+    limiter = RateLimiter(Rule(1, "day", zone="UTC"), name=name, store=redis_server.url)
+    with freeze_time("2031-01-01 12:00"):
+        assert limiter.request()
+        refused = limiter.request()
+    assert refused.retry_after == pytest.approx(DAY - redis_server.client.time()[0] % DAY, abs=5)
+
+
+def key_on(node, limiter):
+    """Return a key that lives on `node`, and its name in Redis."""
+    for key in range(1000):
+        before = set(node.client.keys())
+        with limiter.permit(key):
+            if found := set(node.client.keys()) - before:
+                return key, found.pop()
+
+
+def test_a_cluster_in_trouble(tmp_path):
+    with redis_cluster(tmp_path, "--cluster-require-full-coverage", "no") as nodes:
+        url = f"redis+cluster://127.0.0.1:{nodes[0].port}?require_full_coverage=false&reinitialize_steps=5"
+        options = {"name": "api", "store": RedisStore(url, timeout=0.5), "max_in_flight": 1}
+        limiter = RateLimiter(4, 3600, on_store_error="allow", **options)
+        (moving, stored), (healthy, _), (doomed, _) = (key_on(node, limiter) for node in nodes)
+
+        # Waiters in another process are alerted, wherever their inbox is.
+        elsewhere = RateLimiter(4, 3600, **options | {"store": url})
+        with limiter.permit(healthy):
+            waiter = in_thread(passes, elsewhere, healthy)
+            wait_until(lambda: elsewhere.status(healthy).waiting)
+        assert waiter.result(timeout=2)
+
+        source, target = (node.client.execute_command for node in nodes[:2])
+        slot = source("CLUSTER KEYSLOT", stored)
+        target("CLUSTER SETSLOT", slot, "IMPORTING", source("CLUSTER MYID"))
+        source("CLUSTER SETSLOT", slot, "MIGRATING", target("CLUSTER MYID"))
+        assert passes(elsewhere, moving, hold=5)
+        source("MIGRATE", "127.0.0.1", nodes[1].port, stored, 0, 5000)
+        assert passes(elsewhere, moving, hold=5)
+        assert elsewhere.remaining_requests(moving) == 1
+
+        for outage in (nodes[2].hung, lambda: nullcontext(nodes[2].kill())):
+            limiter.reset(healthy)
+            with outage():
+                passed = [(limiter.allow(doomed), limiter.allow(healthy)) for _ in range(10)]
+            assert passed == [(True, number < 4) for number in range(10)]
+
+
+def test_nested_limits_on_a_cluster(tmp_path):
+    with redis_cluster(tmp_path) as nodes:
+        where = {"store": f"redis+cluster://127.0.0.1:{nodes[0].port}"}
+        parent = RateLimiter(Rule(30, "month", zone="UTC"), name="all", max_in_flight=9, **where)
+        child = RateLimiter(rules_of=lambda key: "2/h", name="each", within=parent, **where)
+
+        async def main():
+            callers = [passes_async(child, n % 20, max_wait=1, priority=n % 3) for n in range(100)]
+            return await asyncio.gather(*callers, return_exceptions=True)
+
+        assert asyncio.run(main()).count(True) == 30
+        assert sum(child.status(key).rules[0].remaining for key in range(20)) == 10
+        assert (parent.remaining_requests(), parent.status().in_flight) == (0, 0)
+
+
+def test_urls_for_sockets_and_tls(tmp_path):
+    key, certificate, socket = (str(tmp_path / name) for name in ("key", "cert", "s"))
+    subject = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", key, "-out", certificate]
+    run(program("openssl", package="openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
+    port = free_port()
+    options = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
+    options += ["--tls-auth-clients", "no", "--tls-cluster", "yes", "--tls-ca-cert-file", certificate]
+    options += ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
+    with RedisServer(tmp_path, "--unixsocket", socket, *options) as server:
+        server.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: server.client.cluster("INFO")["cluster_state"] == "ok")
+        secure = f"://127.0.0.1:{port}?ssl_ca_certs={certificate}"
+        urls = [f"unix://{socket}", *(s + secure for s in ("valkeys", "rediss+cluster", "valkeys+cluster"))]
+        limiters = [RateLimiter(4, 60, name="api", store=RedisStore(url, timeout=5)) for url in urls]
+        assert [limiter.allow("k") for limiter in limiters * 2] == [True] * 4 + [False] * 4
+
+
+def test_a_urls_socket_timeout_does_not_override_the_stores(own_redis):
+    store = RedisStore(f"{own_redis.url}?socket_timeout=1000", timeout=0.1)
+    with own_redis.hung():
+        failure = in_thread(RateLimiter(1, 1, name="api", store=store).request).exception(30)
+    assert isinstance(failure, StoreUnavailable)
+
+
+def test_the_documented_acl_is_enough(own_redis):
+    page = (ROOT / "docs" / "stores.md").read_text("utf-8")
+    rule = page[page.index("ACL SETUSER") :].partition("```")[0].split()
+    own_redis.client.execute_command(*rule)
+    url = own_redis.url.replace("//", "//throttle:secret@")
+    limiter, elsewhere = (
+        RateLimiter(99, 60, max_in_flight=1, name="api", store=RedisStore(url, timeout=timeout))
+        for timeout in (1, 2)
+    )
+    with limiter.permit(hold=5):
+        waiter = in_thread(passes, elsewhere)
+        wait_until(lambda: elsewhere.status().waiting)
+    assert waiter.result(timeout=2)
+    limiter.reset_all()
+    assert (limiter.remaining_requests(), own_redis.client.acl_log()) == (99, [])

@@ -1,6 +1,8 @@
 """Real processes on one SQLite file or one Redis."""
 
 import asyncio
+import contextvars
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,17 +13,19 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from support import (
+    Boom,
     in_forked_child,
     in_thread,
     passes,
     passes_async,
+    processes,
     run_python,
     start_python,
     store_at,
     until,
     wait_until,
 )
-from throttle import RateLimiter, Rule
+from throttle import RateLimiter, RateLimitExceeded, Rule, rate_limited
 
 
 def test_eight_processes_racing_on_a_new_store_admit_exactly_the_limit(shared_store, name):
@@ -30,18 +34,11 @@ def test_eight_processes_racing_on_a_new_store_admit_exactly_the_limit(shared_st
         from throttle import RateLimiter
         limiter = RateLimiter(50, 3600, name=sys.argv[1], store=sys.argv[2])
         print("ready", flush=True)
-        sys.stdin.read()
+        input()
         print(sum(limiter.allow(("user", 7)) for _ in range(40)))
     """
-    racers = [start_python(racer, name, shared_store) for _ in range(8)]
-    assert [each.stdout.readline() for each in racers] == ["ready\n"] * 8
-    for each in racers:
-        each.stdin.close()
-    admitted = 0
-    for each in racers:
-        with each:
-            admitted += int(each.stdout.read())
-    assert admitted == 50
+    with processes(racer, *[(name, shared_store)] * 8) as racers:
+        assert sum(int(each.stdout.read()) for each in racers) == 50
 
 
 def test_fresh_interpreters_share_one_quota_and_leave_nothing_open(shared_store, name):
@@ -261,3 +258,68 @@ def test_a_thread_may_go_on_after_the_main_one_has_ended(shared_store, name):
         threading.Thread(target=late).start()
     """
     assert run_python(script, name, shared_store) == "Allowed()\n"
+
+
+def test_a_closed_store_has_delivered_everything_and_connects_again(shared_store, name):
+    with store_at(shared_store) as store:
+        limiter = RateLimiter(10, 60, name=name, store=store)
+        permit = asyncio.run(limiter.permit(cost=8).__aenter__())
+        permit.settle(1)
+    assert RateLimiter(10, 60, name=name, store=store_at(shared_store, timeout=2)).request(cost=9)
+    assert limiter.remaining_requests() == 0
+
+
+def test_limiters_on_one_url_share_a_line_and_know_of_each_others_refunds(shared_store, name):
+    first, second = (RateLimiter(10, 60, name=name, store=shared_store) for _ in range(2))
+    with first.permit(cost=10) as permit:
+        waiter = in_thread(passes, second, cost=5, max_wait=30)
+        wait_until(lambda: first.status().waiting == 1)
+        permit.settle(5)
+    assert waiter.result(timeout=5)
+
+
+def test_a_generator_collected_inside_another_limiters_operation(shared_store, name):
+    def clock():
+        gc.collect()
+        return 0
+
+    first = RateLimiter(max_in_flight=1, name=name, store=shared_store)
+    second = RateLimiter(9, 60, name=f"{name}-other", store=shared_store, clock=clock)
+    cycle = [rate_limited(limiter=first)(lambda: (yield))()]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    assert second.request()
+    assert first.status().in_flight == 0
+
+
+def test_a_live_call_keeps_its_slot_for_longer_than_the_lease(shared_store, name, caplog):
+    limiter = RateLimiter(max_in_flight=1, name=name, store=store_at(shared_store, lease=0.6))
+    with limiter.permit():
+        time.sleep(1.4)
+        assert isinstance(in_thread(passes, limiter, mode="raise").exception(), RateLimitExceeded)
+    assert (limiter.status().in_flight, caplog.messages) == (0, [])
+
+
+@pytest.mark.parametrize("lease", [0.05, 600])
+def test_a_lease_that_is_lost_all_the_same_is_logged(shared_store, name, clock, caplog, lease):
+    store = store_at(shared_store, lease=lease)
+    with RateLimiter(max_in_flight=1, name=name, store=store, clock=clock).permit():
+        clock.advance(601)
+        wait_until(lambda: lease == 600 or caplog.messages)
+    assert ["lost its slot" in message for message in caplog.messages] == [True]
+
+
+def test_many_holds_and_slots_come_and_go_in_any_order(shared_store, name, clock):
+    limiter = RateLimiter(100, 10, max_in_flight=60, name=name, store=shared_store, clock=clock)
+    permits = [limiter.permit(hold=5 + number % 3) for number in range(60)]
+    for permit in permits:
+        contextvars.Context().run(permit.__enter__)
+    for permit in permits[::2]:
+        permit.__exit__(Boom, None, None)
+    assert (limiter.status().in_flight, limiter.retry_after(cost=85)) == (30, 16)
+    clock.advance(6)
+    for permit in reversed(permits[1::2]):
+        permit.__exit__(None, None, None)
+    assert (limiter.status().in_flight, limiter.retry_after(cost=60)) == (0, 9)
+    assert limiter.status().rules[0].reset_after == 11

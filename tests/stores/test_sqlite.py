@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from support import passes, run_python
+from support import in_thread, passes, processes, run_python, wait_until
 from throttle import RateLimiter, StoreUnavailable
 from throttle.stores import SQLiteStore
 
@@ -135,3 +135,46 @@ def test_a_full_disk(path):
     """
     assert run_python(script, path) == "False True\n"
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_busy_file_is_no_outage(path):
+    racer = """
+        import sys, time
+        from throttle import RateLimiter
+        from throttle.stores import SQLiteStore
+        store = SQLiteStore(sys.argv[1])
+        limiter = RateLimiter(100, 3600, name="api", store=store, on_store_error="local")
+        busy = RateLimiter(10**9, 3600, name="busy", store=store)
+        print("ready", flush=True)
+        input()
+        admitted, end = 0, time.monotonic() + 2
+        while time.monotonic() < end:
+            admitted += limiter.allow("k") * busy.allow("k")
+        print(admitted)
+    """
+    with processes(racer, *[[path]] * 32) as racers:
+        assert sum(int(each.stdout.read()) for each in racers) == 100
+
+
+@pytest.mark.parametrize("fate", ["deleted", "deleted with its log", "replaced"])
+def test_old_and_new_processes_share_a_file_that_is_not_the_same_any_more(path, fate):
+    newcomer = """
+        import sys
+        from throttle import RateLimiter
+        limiter = RateLimiter(5, 3600, name="api", store=f"sqlite:///{sys.argv[1]}")
+        print(sum(limiter.allow("k") for _ in range(2)))
+    """
+    limiter = limiter_at(path, 5, 3600)
+    assert limiter.request("k", cost=5)
+    waiter = in_thread(passes, limiter, "k")
+    wait_until(lambda: limiter.status("k").waiting)
+    if fate == "replaced":
+        assert run_python(newcomer, other := path.with_name("other.db")) == "2\n"
+        other.replace(path)
+    else:
+        for file in path.parent.iterdir() if "log" in fate else [path]:
+            file.unlink()
+        assert run_python(newcomer, path) == "2\n"
+    assert waiter.result(timeout=5)
+    assert limiter.remaining_requests("k") == 2
+    assert (run_python(newcomer, path), limiter.allow("k")) == ("2\n", False)

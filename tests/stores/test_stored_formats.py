@@ -1,18 +1,19 @@
 """Data that earlier releases stored must open, whole. The samples are never regenerated.
 
-Format 1's were written by `fill`, at a clock of 1,000 s that it leaves at 1,100 s.
+They were written by `fill`, at a clock of 1,000 s that it leaves at 1,100 s.
 """
 
 import contextvars
 import enum
 import json
+import os
 import shutil
 import uuid
 
 import pytest
 
-from support import ROOT, Boom
-from throttle import RateLimiter, Rule
+from support import ROOT, Boom, released_source, start_python
+from throttle import Feedback, Quota, RateLimiter, Rule
 from throttle.testing import FixedClock
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -59,25 +60,87 @@ def answers(limiter, clock):
     return seen
 
 
-@pytest.fixture
-def sqlite_1(tmp_path):
-    return f"sqlite:///{shutil.copy(SAMPLES / 'sqlite-1.db', tmp_path)}"
+def restored(sample, request, folder):
+    if sample.startswith("sqlite"):
+        return f"sqlite:///{shutil.copy(SAMPLES / sample, folder)}"
+    stored = json.loads((SAMPLES / sample).read_text())
+    if sample.startswith("redis"):
+        server = request.getfixturevalue("own_redis")
+        for key, fields in stored.items():
+            server.client.hset(key, mapping={name: bytes.fromhex(v) for name, v in fields.items()})
+        return server.url
+    server = request.getfixturevalue("postgres_server")
+    server.query("DROP TABLE IF EXISTS sample, sample_parts")
+    for statement in stored:
+        server.query(statement)
+    return server.store(table="sample")
 
 
-@pytest.fixture
-def redis_1(own_redis):
-    for key, fields in json.loads((SAMPLES / "redis-1.json").read_text()).items():
-        own_redis.client.hset(key, mapping={name: bytes.fromhex(v) for name, v in fields.items()})
-    return own_redis.url
+def learner_on(store, clock):
+    reply = Feedback(quotas=[Quota(400, 900, limit=500), Quota(7000, 30, limit=9000, unit="tokens", refills=True)])
+    return RateLimiter(500, 900, learn=lambda _: reply, name="learner", store=store, clock=clock)
 
 
-@pytest.mark.parametrize("sample", ["sqlite_1", "redis_1"])
+def fill_what_came_after_format_1(limiter):
+    """Leave a learner, a long log with a refund in it, and too many holds for the account's own record."""
+    with limiter.permit(cost=9) as first:
+        for _ in range(40):
+            with limiter.permit(cost=2) as permit:
+                permit.observe(None)
+        with limiter.permit(cost=9) as last:
+            last.settle(1)
+        first.settle(4)
+    for _ in range(12):
+        limiter.permit(hold=50).__enter__()
+
+
+@pytest.mark.parametrize("sample", ["sqlite-1.db", "sqlite-2.db", "redis-1.json", "redis-2.json", "postgres-1.json"])
 def test_a_sample_answers_like_data_written_today(sample, request, tmp_path):
+    store = restored(sample, request, tmp_path)
     old_clock, new_clock = FixedClock(1100), FixedClock(1000)
-    old = limiter_on(request.getfixturevalue(sample), old_clock)
+    old = limiter_on(store, old_clock)
     new = limiter_on(f"sqlite:///{tmp_path}/today.db", new_clock)
     fill(new, new_clock)
     assert [old.remaining_requests(key) for key in KEYS] == [104, 103, 102, 101, 100, 99, 98]
     assert (old.remaining_requests("long"), old.retry_after("long", cost=50)) == (3, 949)
     assert (old.status("running").in_flight, old.status("paused").paused_for) == (2, 77)
     assert answers(old, old_clock) == answers(new, new_clock)
+
+
+@pytest.mark.parametrize("sample", ["sqlite-2.db", "redis-2.json", "postgres-1.json"])
+def test_a_sample_has_what_was_learned(sample, request, tmp_path):
+    old_clock, new_clock = FixedClock(1100), FixedClock(1000)
+    old = learner_on(restored(sample, request, tmp_path), old_clock)
+    new = learner_on(f"sqlite:///{tmp_path}/today.db", new_clock)
+    fill_what_came_after_format_1(new)
+    new_clock.advance(1100 - new_clock.now())
+    assert old.status().rules == new.status().rules
+    assert old.status().rules[0].remaining == 500 - 4 - 80 - 1 - 12
+    assert [(quota.limit, quota.refills) for quota in old.status().learned.quotas] == [(500, False), (9000, True)]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_the_first_release_and_this_one_never_have_a_quota_each(kind, request, tmp_path, name):
+    folder = released_source(tmp_path)
+    if folder is None and not os.environ.get("CI"):
+        pytest.skip("the git history is missing, so the first release could not be run")
+    script = """
+        import sys
+        from throttle import RateLimiter, StoreUnavailable, __file__
+        assert __file__.startswith(sys.argv[3])
+        limiter = RateLimiter(100, 3600, name=sys.argv[1], store=sys.argv[2])
+        print("ready", flush=True)
+        for _ in sys.stdin:
+            try:
+                print(sum(limiter.allow("k") for _ in range(40)), flush=True)
+            except StoreUnavailable:
+                print("unavailable", flush=True)
+    """
+    url = f"sqlite:///{tmp_path}/a.db" if kind == "sqlite" else request.getfixturevalue("own_redis").url
+    new, turns = RateLimiter(100, 3600, name=name, store=url), []
+    with start_python(script, name, url, folder, cwd=folder) as old:
+        assert old.stdout.readline() == "ready\n"
+        for _ in range(3):
+            print(file=old.stdin, flush=True)
+            turns += [old.stdout.readline().strip(), sum(new.allow("k") for _ in range(40))]
+    assert turns == ["40", 40, "unavailable", 20, "unavailable", 0]

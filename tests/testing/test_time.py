@@ -1,16 +1,18 @@
 """Timestamps, freezegun and frozen_time."""
 
 import asyncio
+import sys
 import time
 from datetime import datetime, timedelta
 
 import pytest
+import time_machine
 import trio
 from freezegun import freeze_time
 
-from support import in_thread, passes, passes_async, real_time, wait_until
+from support import in_thread, passes, passes_async, real_time, run, wait_until
 from throttle import RateLimiter, RateLimitExceeded, ThrottleError, limiter_of, rate_limited
-from throttle.testing import frozen_time
+from throttle.testing import frozen_time, no_limits
 
 
 def test_explicit_timestamps():
@@ -215,3 +217,30 @@ def test_trio_under_frozen_time(throttle_time):
 
     trio.run(main)
     assert throttle_time.elapsed == 30
+
+
+@pytest.mark.parametrize("call", [passes, lambda limiter: asyncio.run(passes_async(limiter))])
+def test_a_wait_under_time_machine_points_to_frozen_time_too(call):
+    with time_machine.travel(0, tick=False):
+        limiter = RateLimiter(1, 3600, clock=time.time)
+        limiter.request()
+        with pytest.raises(ThrottleError, match="frozen_time"):
+            call(limiter)
+
+
+def test_pytest_starts_in_a_project_with_a_throttle_of_its_own(tmp_path):
+    (tmp_path / "throttle.py").write_text("MINE = True")
+    (tmp_path / "test_mine.py").write_text("import throttle\ndef test(): assert throttle.MINE")
+    assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=tmp_path)
+
+
+def test_no_limits_lets_every_call_pass_and_counts_none(make):
+    parent = make(1, 3600, max_in_flight=1)
+    child = RateLimiter(learn=True, within=parent)
+    limited = rate_limited(limiter=child, mode="block")(lambda: passes(parent, hold=9))
+    parent.pause(None, 60)
+    with no_limits(), no_limits():
+        assert all(limited() and in_thread(limited).result() and parent.allow(None) for _ in range(5))
+        with pytest.raises(ValueError, match="cost is -1"):
+            parent.request(cost=-1)
+    assert (parent.remaining_requests(), parent.retry_after()) == (1, 60)

@@ -122,7 +122,12 @@ def as_rules(rules: object, what: str) -> tuple[Rule, ...]:
 def _parsed(text: str) -> tuple[Rule, ...]:
     from .rule_text import parse
 
-    return tuple(Rule(count, window, unit=unit) for count, window, unit in parse(text))
+    strictest: dict[tuple[float, str], Rule] = {}
+    for count, window, unit in parse(text):
+        rule = Rule(count, window, unit=unit)
+        if count <= strictest.get((window, unit), rule).max_requests:
+            strictest[window, unit] = rule
+    return tuple(strictest.values())
 
 
 def _divides_a_day(micros: int) -> bool:

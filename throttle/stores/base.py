@@ -11,6 +11,10 @@ from .._model.operations import PAID, RETURNED, Finish, Operation, Receipt, Verd
 from .._system.clock import ClockLike
 from .._system.sleepers import Sleeper
 
+_REDIS_SERVERS = ("redis", "rediss", "valkey", "valkeys")
+REDIS_SCHEMES = (*_REDIS_SERVERS, *(f"{scheme}+cluster" for scheme in _REDIS_SERVERS), "unix")
+POSTGRES_SCHEMES = ("postgresql", "postgres")
+
 OnStoreError = Literal["raise", "allow", "local"]
 OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the store failed
 

@@ -19,7 +19,7 @@ from .._system.sleepers import ThreadSleeper, new_sleeper, nudge_all
 from .._system.threads import Worker
 from .letters import Driver, Letter
 
-_MOST_OWED = 50_000
+_MOST_OWED = 20_000
 
 # Seconds.
 _LONGEST_LINGER = 0.01

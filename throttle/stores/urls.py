@@ -3,11 +3,7 @@
 from urllib.parse import unquote
 
 from .._model.errors import LimiterRuleInvalidError
-from .base import Store
-
-_REDIS_SERVERS = ("redis", "rediss", "valkey", "valkeys")
-REDIS_SCHEMES = (*_REDIS_SERVERS, *(f"{scheme}+cluster" for scheme in _REDIS_SERVERS), "unix")
-POSTGRES_SCHEMES = ("postgresql", "postgres")
+from .base import POSTGRES_SCHEMES, REDIS_SCHEMES, Store
 
 
 def store_from(store: object) -> Store | None:

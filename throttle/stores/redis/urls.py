@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..._model.errors import LimiterRuleInvalidError
-from ..urls import REDIS_SCHEMES
+from ..base import REDIS_SCHEMES
 
 try:
     import redis

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from zlib import crc32
 
 from ..._model.errors import LimiterRuleInvalidError
-from ..urls import POSTGRES_SCHEMES
+from ..base import POSTGRES_SCHEMES
 from .driver import SqlDriver
 from .transaction import SCHEMA, StoredAccount, Transaction
 

@@ -1,0 +1,241 @@
+"""Work that outlives the call, stacked limits, and other things that get decorated."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+import warnings
+
+import pytest
+
+from support import Boom, fullest_window, in_thread, passes, run_python
+from throttle import (
+    LimiterRuleInvalidError,
+    RateLimiter,
+    RateLimitExceeded,
+    Rule,
+    limiter_of,
+    rate_limited,
+)
+from throttle.stores import MemoryStore
+from throttle.testing import FixedClock
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_annotations_are_not_evaluated():
+    script = """
+        from throttle import rate_limited
+
+        class Client:
+            @rate_limited(5, 1, key="path", cost=lambda path: 1)
+            def get(self, path: OnlyForTypeChecking) -> Client:
+                return path
+
+        def key_of(path: Missing) -> Missing: ...
+
+        print(Client().get("a"), rate_limited(5, 1, key=key_of)(lambda path: path)("b"))
+    """
+    assert run_python(script) == "a b\n"
+
+
+def test_a_context_manager_pays_on_entering_and_ends_on_leaving(make):
+    limiter = make(9, 60, max_in_flight=1)
+
+    @rate_limited(limiter=limiter, key="host")
+    @contextlib.contextmanager
+    def connection(host):
+        with contextlib.suppress(Boom):
+            yield host
+
+    unopened = connection("a")
+    assert limiter.remaining_requests("a") == 9
+    with unopened as host:
+        assert (host, limiter.status("a").in_flight) == ("a", 1)
+        with pytest.raises(RateLimitExceeded), connection("a"):
+            pass
+        raise Boom
+    assert connection("a")(lambda: limiter.status("a").in_flight)() == 1
+    assert (limiter.status("a").in_flight, limiter.remaining_requests("a")) == (0, 7)
+
+
+def test_an_async_context_manager_does_too(make):
+    running, peaks = set(), []
+
+    @rate_limited(limiter=make(max_in_flight=1), mode="block")
+    @contextlib.asynccontextmanager
+    async def connection():
+        yield running
+
+    async def use(number):
+        async with connection() as inside:
+            inside.add(number)
+            await asyncio.sleep(0.002)
+            peaks.append(len(inside))
+            inside.remove(number)
+
+    async def main():
+        await asyncio.gather(*map(use, range(5)))
+
+    asyncio.run(main())
+    assert peaks == [1] * 5
+
+
+def test_a_block_in_a_suspended_generator_does_not_enclose_its_reader():
+    limiter = RateLimiter(max_in_flight=1)
+
+    @contextlib.contextmanager
+    def helper():
+        with limiter.permit(mode="raise"):
+            yield
+
+    def stream(enter):
+        with enter():
+            yield passes(limiter, mode="raise")
+            yield passes(limiter, mode="raise")
+
+    for enter in (functools.partial(limiter.permit, mode="raise"), helper):
+        first = stream(enter)
+        assert next(first)
+        with pytest.raises(RateLimitExceeded):
+            next(stream(enter))
+        assert list(first) == [True]
+    with helper():
+        assert passes(limiter, mode="raise")
+
+
+def test_nor_does_one_in_an_async_generator():
+    limiter = RateLimiter(max_in_flight=1)
+
+    async def stream():
+        async with limiter.permit(mode="raise"):
+            yield passes(limiter, mode="raise")
+
+    async def main():
+        async with contextlib.aclosing(stream()) as first:
+            assert await anext(first)
+            with pytest.raises(RateLimitExceeded):
+                await anext(stream())
+
+    asyncio.run(main())
+
+
+def test_is_async_true_limits_the_coroutine_that_a_plain_function_returns(clock):
+    async def send():
+        return clock.now()
+
+    get = rate_limited(1, 0.2, mode="block", is_async=True, clock=clock)(lambda: send())
+
+    async def main():
+        return await asyncio.gather(*(get() for _ in range(3)))
+
+    assert asyncio.run(main()) == [0, 0.2, 0.4]
+
+
+def test_is_async_false_runs_a_sync_facade_inside_a_loop():
+    async def fetch():
+        return "fetched"
+
+    @rate_limited(1, 60, is_async=False)
+    @functools.wraps(fetch)
+    def facade():
+        return in_thread(asyncio.run, fetch()).result()
+
+    async def main():
+        return facade()
+
+    assert (asyncio.run(main()), limiter_of(facade).remaining_requests()) == ("fetched", 0)
+
+
+def test_a_plain_function_that_returns_a_coroutine_is_warned_of_once():
+    unsure, sure = (rate_limited(9, 1, is_async=each)(lambda: asyncio.sleep(0)) for each in (None, False))
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for function in (unsure, unsure, sure):
+            function().close()
+    assert ["is_async=True" in str(each.message) for each in heard] == [True]
+    assert heard[0].filename == __file__
+
+
+@pytest.mark.parametrize(("is_async", "target"), [(False, asyncio.sleep), (True, lambda: (yield)), (1, print)])
+def test_is_async_that_contradicts_the_target(is_async, target):
+    with pytest.raises(LimiterRuleInvalidError, match="is_async"):
+        rate_limited(1, 1, is_async=is_async)(target)
+
+
+@pytest.mark.parametrize("hold", [0, 0.5])
+@pytest.mark.parametrize("between", [False, True])
+def test_each_stacked_limit_holds_for_the_starts_of_the_body(make, name, clock, hold, between):
+    outer, inner = make(2, 1), make(8, 10, name=f"{name}-inner")
+    inner.request(cost=8)
+
+    def logged(function):
+        @functools.wraps(function)
+        async def wrapper():
+            return await function()
+
+        return wrapper if between else function
+
+    @rate_limited(limiter=outer, mode="block", hold=hold)
+    @logged
+    @rate_limited(limiter=inner, mode="block")
+    async def call():
+        return clock.now()
+
+    async def main():
+        return await asyncio.gather(*(call() for _ in range(12)))
+
+    starts = asyncio.run(main())
+    assert (min(starts), fullest_window(starts, 1), fullest_window(starts, 10)) == (10, 2, 8)
+
+
+def test_three_stacked_limits_and_an_inner_refusal(clock):
+    outer, middle, inner = (RateLimiter(count, 10, clock=clock) for count in (5, 5, 1))
+
+    @rate_limited(limiter=outer)
+    @rate_limited(limiter=middle)
+    @rate_limited(limiter=inner, mode="block", max_wait=10)
+    def call():
+        return outer.status().rules[0].reset_after
+
+    assert (call(), call(), clock.now()) == (10, 10, 10)
+    inner.pause(None, 60)
+    with pytest.raises(RateLimitExceeded):
+        call()
+    assert (outer.remaining_requests(), middle.remaining_requests()) == (3, 3)
+    clock.advance(10)
+    assert outer.remaining_requests() == 5
+
+
+def test_tier_of_is_asked_once_for_a_call_however_long_it_waits(make):
+    asked = []
+    limiter = make(tiers={"free": Rule(1, 10)}, tier_of=lambda key: asked.append(key) or "free")
+    assert all(passes(limiter, key) for key in "aab")
+    assert asked == [*"aab"]
+
+
+def test_closures_from_one_factory_have_their_own_quotas_on_a_memory_store():
+    store = MemoryStore()
+
+    def factory():
+        return rate_limited(1, 60, store=store)(lambda: True)
+
+    assert (factory()(), factory()()) == (True, True)
+
+
+def test_a_second_clock_for_one_name_on_a_memory_store_is_refused(clock):
+    where = {"name": "api", "store": MemoryStore()}
+    assert RateLimiter(1, 60, clock=clock, **where).allow("k")
+    assert not RateLimiter(1, 60, clock=clock, **where).allow("k")
+    with pytest.raises(LimiterRuleInvalidError, match="the same clock"):
+        RateLimiter(1, 60, clock=FixedClock(), **where)
+
+
+def test_a_selector_that_makes_a_limiter_for_each_call_is_refused():
+    fresh = rate_limited(limiter=lambda user: RateLimiter(1, 60))(lambda user: True)
+    with pytest.raises(LimiterRuleInvalidError, match="would limit nothing.*rules_of="):
+        fresh("a")
+    cached = functools.cache(lambda user: RateLimiter(1, 60))
+    kept = rate_limited(limiter=lambda user: cached(user))(lambda user: True)
+    assert kept("a")
+    with pytest.raises(RateLimitExceeded):
+        kept("a")

@@ -1,0 +1,86 @@
+import limits
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from throttle import LimiterRuleInvalidError, RateLimiter, Rule, limiter_of, rate_limited
+
+MINUTE = [Rule(100, 60)]
+
+
+@pytest.mark.parametrize(
+    ("text", "rules"),
+    [
+        ("100/minute", MINUTE),
+        ("  100  PER  Minute\r\n", MINUTE),
+        ("\ufeff100\u00a0/\tmin", MINUTE),
+        ("\uff11\uff10\uff10\uff0fmin", MINUTE),
+        ("100 requests per minute", MINUTE),
+        ("100perminute;", MINUTE),
+        ("10 per second; 500/h", [Rule(10, 1), Rule(500, 3600)]),
+        ("10/s,500/h\n9,000/day", [Rule(10, 1), Rule(500, 3600), Rule(9000, 86_400)]),
+        ("5/10s", [Rule(5, 10)]),
+        ("5/1.5s | 1/250ms", [Rule(5, 1.5), Rule(1, 0.25)]),
+        ("500/7days", [Rule(500, 7 * 86_400)]),
+        ("30k tokens/min", [Rule(30_000, 60, unit="tokens")]),
+        ("1.5M input-tokens per day", [Rule(1_500_000, 86_400, unit="input-tokens")]),
+        ("9 messages/s", [Rule(9, 1, unit="messages")]),
+        ("1,000 / Day", [Rule(1000, 86_400)]),
+        ("1 000 000/month", [Rule(10**6, 30 * 86_400)]),
+        ("1_000/week", [Rule(1000, 7 * 86_400)]),
+    ],
+)
+def test_text_as_people_type_it(text, rules):
+    assert list(RateLimiter(text).rules) == rules
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", " ", "10", "per minute", "10/", "-1/s", "1,5/s", "10,00/day", "1/s/s", "1/s 2/h"),
+        *("10/fortnight", "1.000/day", "0.5/s", "5/m", "1.0005k/s", "10 minutes/hour", "1/s;;2/h"),
+        "1/s;" * 251,
+        "9" * 10**6,
+    ],
+    ids=lambda text: text[:20],
+)
+def test_text_that_means_two_things_or_nothing(text):
+    with pytest.raises(LimiterRuleInvalidError, match=r"The forms are '100/minute'") as error:
+        RateLimiter(text)
+    assert len(str(error.value)) < 300
+
+
+@pytest.mark.parametrize("text", ["0/s", "1/0s", "1/11years", "9" * 900 + "/s", "1/" + "9" * 900 + "s"])
+def test_text_whose_numbers_are_out_of_range(text):
+    with pytest.raises(LimiterRuleInvalidError, match="use"):
+        RateLimiter(text)
+
+
+def test_text_serves_wherever_rules_do():
+    limiter = RateLimiter(["1/s", Rule(5, "minute", burst="2/h")])
+    assert limiter.rules == (Rule(1, 1), Rule(5, 60, burst=Rule(2, 3600)))
+    limiter.set_rules(tiers={"free": "100/min"})
+    others = [RateLimiter(rules="100/min"), RateLimiter(MINUTE[0]), RateLimiter(100, "minute")]
+    for each in (limiter, limiter_of(rate_limited("100/min")(print)), *others):
+        assert list(each.rules) == MINUTE
+
+
+spaces = st.sampled_from(["", " ", "  "])
+periods = st.sampled_from(["second", "minute", "hour", "day", "month", "year"])
+items = st.tuples(
+    *(spaces, st.integers(1, 10**9).map(str), spaces, st.sampled_from(["/", "per", "PER"])),
+    *(spaces, st.just("") | st.integers(1, 9).map(str), spaces, periods | periods.map(str.upper)),
+    *(st.sampled_from(["", "s"]), spaces),
+).map("".join)
+
+
+@given(st.lists(items, min_size=1, max_size=4), st.sampled_from(",;|"))
+def test_what_limits_parses_means_the_same_here(parts, separator):
+    text = separator.join(parts)
+    theirs = [Rule(item.amount, item.get_expiry()) for item in limits.parse_many(text)]
+    if len({rule.window for rule in theirs}) == len(theirs):
+        assert list(RateLimiter(text).rules) == theirs
+    else:
+        ours = RateLimiter(text).rules
+        assert all(rule in theirs for rule in ours)
+        assert all(any(o.window == r.window and o.max_requests <= r.max_requests for o in ours) for r in theirs)

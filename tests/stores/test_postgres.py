@@ -1,0 +1,155 @@
+import asyncio
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from psycopg.rows import dict_row
+from psycopg_pool import ConnectionPool
+
+from servers import pgbouncer
+from support import in_forked_child, in_thread, passes, passes_async, processes, wait_until
+from throttle import LimiterRuleInvalidError, RateLimiter, StoreUnavailable
+from throttle.stores import PostgresStore
+
+
+@pytest.fixture
+def table(name):
+    return name.replace("-", "_")
+
+
+def test_eight_processes_make_the_tables_at_once(postgres_server, table):
+    racer = """
+        import sys
+        from throttle import RateLimiter
+        from throttle.stores import PostgresStore
+        store = PostgresStore(sys.argv[1], table=sys.argv[2], timeout=10)
+        limiter = RateLimiter(50, 3600, name="api", store=store)
+        print("ready", flush=True)
+        input()
+        print(sum(limiter.allow("k") for _ in range(20)))
+    """
+    url = postgres_server.url.replace("postgresql:", "postgres:")
+    with processes(racer, *[(url, table)] * 8) as racers:
+        assert sum(int(each.stdout.read()) for each in racers) == 50
+
+
+def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table):
+    postgres_server.query(f"CREATE ROLE {table} LOGIN; CREATE SCHEMA {table}")
+    postgres_server.query(f"GRANT USAGE ON SCHEMA {table} TO {table}")
+    store = PostgresStore(postgres_server.url_at(postgres_server.port, table), table=f"{table}.limits")
+    limiter = RateLimiter(1, 60, name="api", store=store)
+    with pytest.raises(StoreUnavailable, match="permission denied") as error:
+        limiter.request()
+    postgres_server.query(str(error.value).partition("run:")[2].replace("<this role>", table))
+    assert (passes(limiter, hold=1), limiter.allow(None)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("comment", "message"), [("invoices", "give throttle its own"), ("throttle format 2", "upgrade")]
+)
+def test_a_table_that_is_not_ours_is_left_untouched(postgres_server, table, comment, message):
+    postgres_server.query(f"CREATE TABLE {table} (id int); COMMENT ON TABLE {table} IS '{comment}'")
+    with pytest.raises(StoreUnavailable, match=message):
+        RateLimiter(1, 60, name="api", store=postgres_server.store(table=table)).request()
+    assert postgres_server.query(f"SELECT to_regclass('{table}_parts')") == [(None,)]
+
+
+def test_behind_pgbouncer_in_transaction_mode(postgres_server, name):
+    with pgbouncer(postgres_server) as port:
+        stores = [postgres_server.store(port, timeout=5 + number) for number in range(6)]
+        limiters = [RateLimiter(200, 3600, max_in_flight=3, name=name, store=each) for each in stores]
+
+        def spend(limiter):
+            return sum(passes(limiter, hold=1) and limiter.allow(None) for _ in range(15))
+
+        with ThreadPoolExecutor(6) as pool:
+            assert sum(pool.map(spend, limiters)) > 0
+        assert limiters[0].status().in_flight == 0
+        assert sum(limiters[0].allow(None) for _ in range(200)) <= 200 - 90
+        assert limiters[1].remaining_requests() == 0
+        for store in stores:
+            store.close()
+
+
+@pytest.mark.parametrize("through", ["url", "pool"])
+def test_after_a_restart_and_after_a_fork(own_postgres, name, through):
+    options = {"min_size": 1, "max_size": 2, "kwargs": {"row_factory": dict_row}}
+    with ConnectionPool(own_postgres.url, open=True, **options) as pool:
+        store = PostgresStore(pool if through == "pool" else own_postgres.url, timeout=10)
+        limiter = RateLimiter(5, 3600, name=name, store=store)
+        assert limiter.request()
+        own_postgres.kill()
+        own_postgres.start()
+        assert limiter.request()
+        assert in_forked_child(lambda: limiter.allow(None))()
+        assert (asyncio.run(passes_async(limiter)), limiter.remaining_requests()) == (True, 1)
+        with pool.connection() as connection:
+            assert not connection.autocommit
+
+
+def test_levels_in_opposite_orders_do_not_deadlock(postgres_server, name):
+    def nested(number):
+        store = postgres_server.store(timeout=10 + number)
+        outer, inner = (f"{name}-{side}" for side in ("ab" if number % 2 else "ba"))
+        parent = RateLimiter(10**6, 3600, name=outer, store=store)
+        return RateLimiter(10**6, 3600, name=inner, store=store, within=(parent, lambda key: key))
+
+    def spend(limiter):
+        async def main():
+            return await asyncio.gather(*(limiter.request_async(n % 7) for n in range(50)))
+
+        return sum(all(asyncio.run(main())) for _ in range(6))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(spend, map(nested, range(4)))) == 24
+    assert nested(0).status(6).rules[0].remaining == 10**6 - 24 * 7
+
+
+def test_expired_rows_go_a_few_at_a_time(postgres_server, table, clock):
+    limiter = RateLimiter(1, 1, name="api", store=postgres_server.store(table=table), clock=clock)
+    assert all(map(limiter.allow, range(300)))
+    counts = []
+    for _ in range(160):
+        clock.advance(5)
+        assert limiter.allow("busy")
+        counts += postgres_server.query(f"SELECT count(*) FROM {table}")[0] if len(counts) < 1 else ()
+    assert counts[0] > 200
+    assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(1,)]
+
+
+def test_a_client_that_stalls_in_a_transaction_is_cut_off(postgres_server, name):
+    stalls = []
+
+    def clock():
+        wait_until(lambda: not stalls, timeout=20)
+        return 0
+
+    stalled = RateLimiter(5, 60, name=name, store=postgres_server.store(timeout=0.3), clock=clock)
+    other = RateLimiter(5, 60, name=name, store=postgres_server.store(timeout=10), clock=lambda: 0)
+    assert stalled.request()
+    stalls.append(True)
+    assert isinstance(in_thread(stalled.request).exception(), StoreUnavailable)
+    assert other.request()
+    stalls.clear()
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://u:hunter2@127.0.0.1:port/db", "postgresql://u:hunter2/x@127.0.0.1", "postgres://u:hunter2@h?no=1"]
+)
+def test_a_bad_url_hides_its_password(url):
+    with pytest.raises(LimiterRuleInvalidError, match="postgresql://") as error:
+        RateLimiter(1, 1, name="api", store=url)
+    assert "hunter2" not in f"{error.value} {error.value.__cause__}"
+
+
+def test_options(postgres_server):
+    store = PostgresStore("postgresql://u:hunter2@127.0.0.1:1/db?password=hunter2", table="a.b")
+    assert repr(store) == "PostgresStore('postgresql://127.0.0.1:1/db', table='a.b')"
+    assert pickle.loads(pickle.dumps(store)) == store
+    for bad in ('x"; DROP TABLE y', "a.b.c", "", "x" * 51):
+        with pytest.raises(LimiterRuleInvalidError, match=re.escape(f"table is {bad!r}")):
+            postgres_server.store(table=bad)
+    with psycopg.connect(postgres_server.url) as connection, pytest.raises(TypeError, match="Pool"):
+        PostgresStore(connection)

@@ -1,0 +1,60 @@
+"""An exception from a signal handler, at any moment, arrives and leaves nothing behind."""
+
+import signal
+
+import pytest
+
+from support import run_python
+
+pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+
+STRIKES = """
+    import gc, itertools, logging, random, signal, sys, time
+    from throttle import RateLimiter, rate_limited, registry
+
+    store, form, error = sys.argv[1], sys.argv[2], eval(sys.argv[3])
+    limiter = RateLimiter(10**9, 60, max_in_flight=1, name=sys.argv[4], store=store)
+    options = {"hold": 1, "actual_cost": len, "pause_on": lambda outcome: None}
+    decorated = rate_limited(limiter=limiter, **options)(lambda: "ok")
+    registry.subscribe(lambda event: None) if form == "heard" else None
+    fired = []
+
+    def block():
+        with limiter.permit(mode="raise"):
+            pass
+
+    def strike(*frame):
+        fired.append(True)
+        raise error("soft time limit")
+
+    call = block if form == "block" else decorated
+    signal.signal(signal.SIGALRM, strike)
+    call()
+    began = time.perf_counter()
+    call()
+    dice, took, lost, leaked = random.Random(0), time.perf_counter() - began, 0, 0
+    gc.disable()  # A handler's exception is dropped by Python itself if it strikes in a finalizer.
+    for _ in range(3000 if store == "memory://" else 200):
+        fired.clear()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 2 * took))
+            while not fired:
+                call()
+            lost += 1
+        except error:
+            pass
+        leaked += limiter.status().in_flight
+    print(lost, leaked)
+"""
+
+
+@pytest.mark.parametrize(
+    ("form", "error"),
+    [
+        ("decorated", "type('SoftTimeLimit', (Exception,), {})"),
+        ("heard", "TimeoutError"),
+        ("block", "KeyboardInterrupt"),
+    ],
+)
+def test_the_exception_arrives_and_the_slot_comes_back(store, name, form, error):
+    assert run_python(STRIKES, store, form, error, name) == "0 0\n"
