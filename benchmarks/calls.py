@@ -18,7 +18,7 @@ import throttled
 import wrapt
 
 import throttle
-from throttle import RateLimiter, Rule, rate_limited
+from throttle import Feedback, Quota, RateLimiter, Rule, rate_limited
 from timing import race, repeating, show, target
 
 HOUR = 3600
@@ -154,6 +154,11 @@ def features():
         limited = rate_limited(10**6, HOUR, key="user", **options)(lambda user: user)
         return repeating(limited, ["user"] * 1000)
 
+    def learning():
+        reply = Feedback(quotas=[Quota(10**6, HOUR, limit=10**6)])
+        limited = rate_limited(key="user", learn=lambda _: reply)(lambda user: user)
+        return repeating(limited, ["user"] * 1000)
+
     contenders = {
         "no feature": set_up,
         "mode='block', with room": partial(set_up, mode="block"),
@@ -161,8 +166,13 @@ def features():
         "burst": partial(set_up, burst=Rule(5, 60)),
         "hold": partial(set_up, hold=2),
         "max_in_flight": partial(set_up, max_in_flight=8),
+        "within": lambda: set_up(within=RateLimiter(10**6, HOUR)),
+        "learn": learning,
     }
-    show("a decorated call that uses a feature", race(contenders, rounds=41), "no feature")
+    times = race(contenders, rounds=41)
+    show("a decorated call that uses a feature", times, "no feature")
+    for feature, bound in (("hold", 6), ("max_in_flight", 6), ("learn", 10)):
+        target(f"{feature} over no feature", times[feature] / times["no feature"], at_most=bound)
 
 
 class SteppingClock:

@@ -1,5 +1,6 @@
 """The pictures in docs/."""
 
+from collections import Counter
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -8,7 +9,7 @@ from throttle import RateLimiter
 from throttle.testing import FixedClock
 
 DOCS = Path(__file__).parent.parent / "docs"
-OURS, OTHERS = "#1f6fb2", "#a7adb4"
+OURS, OTHERS, REFUSED = "#1f6fb2", "#a7adb4", "#d1495b"
 
 
 def draw_speed(results):
@@ -27,6 +28,25 @@ def draw_speed(results):
     panels[-1].margins(x=0.08)
     panels[-1].set_xlabel("time per call, as a multiple of throttle's (less is better)")
     figure.savefig(DOCS / "speed.png", dpi=100)
+
+
+def draw_learning(limit_at, seconds, runs, step=10):
+    """Draw the rates at which calls were accepted and refused. `runs` has replies by contender."""
+    figure, panels = plt.subplots(len(runs), sharex=True, sharey=True, figsize=(8, 4.2), layout="constrained")
+    starts = range(0, seconds, step)
+    for panel, (name, replies) in zip(panels, runs.items(), strict=True):
+        counts = Counter((at // step * step, status == 200) for at, status in replies)
+        accepted, refused = ([counts[at, kind] / step for at in starts] for kind in (True, False))
+        panel.bar(starts, accepted, step, align="edge", color=OURS, label="accepted")
+        panel.bar(starts, refused, step, accepted, align="edge", color=REFUSED, label="refused")
+        panel.step(starts, [*map(limit_at, starts)], "k", where="post", lw=1, label="the secret limit")
+        share = sum(refused) / (sum(accepted) + sum(refused))
+        panel.set_title(f"{name}: {share:.1%} refused", loc="left", fontsize=10, fontweight="bold")
+        panel.set_ylabel("calls a second")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].legend(ncols=3, frameon=False, loc="upper right")
+    panels[-1].set_xlabel("seconds")
+    figure.savefig(DOCS / "learning.png", dpi=100)
 
 
 def draw_algorithms():

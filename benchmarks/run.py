@@ -1,4 +1,4 @@
-"""Run the benchmarks that are named on the command line, or all of them and draw the chart."""
+"""Run the benchmarks that are named on the command line, or all of them and draw the charts."""
 
 import argparse
 import gc
@@ -6,12 +6,17 @@ import platform
 import sys
 from pathlib import Path
 
-# The benchmarks use the examples' stand-in vendor and the tests' Redis server.
+# The benchmarks use the examples' stand-in vendor and the tests' servers and simulation.
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("examples", "tests")]
+
+import pytest
 
 import calls
 import footprint
+import fleet
+import learning
 import pictures
+import real_servers
 import stores
 import timing
 import waiting
@@ -30,6 +35,14 @@ BENCHMARKS = {
     "features": calls.features,
     "redis": stores.redis_,
     "sqlite": stores.sqlite,
+    "postgres": stores.postgres,
+    "constant": stores.constant_cost,
+    "network": fleet.network,
+    "idle": fleet.waiting_keys,
+    "processes": fleet.sqlite_processes,
+    "lines": waiting.lines,
+    "simulation": learning.simulation,
+    "servers": real_servers.real_servers,
 }
 CHARTED = ["allow, admitted, 10,000 keys", "decorated sync call", "decorated async call"]
 
@@ -44,7 +57,10 @@ def main():
     gc.freeze()  # or each full collection would walk all that the peers imported
     results = {}
     for name in names or BENCHMARKS:
-        results |= BENCHMARKS[name]() or {}
+        try:
+            results |= BENCHMARKS[name]() or {}
+        except pytest.skip.Exception as missing:
+            timing.misses.append(f"{name} ({missing})")
     if not names:
         pictures.draw_speed({title: results[title] for title in CHARTED})
     print(f"\nTargets missed: {'; '.join(timing.misses) or 'none'}")

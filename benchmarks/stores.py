@@ -1,16 +1,19 @@
-"""What a decision costs on SQLite and on Redis."""
+"""What a decision costs on a shared store."""
 
-import shutil
+import asyncio
+import contextvars
 import tempfile
 import uuid
 from functools import partial
 
 import limits
+import psycopg_pool
+import pyrate_limiter
 import redis
 from pyrate_limiter import limiter_factory
 
 from calls import HOUR, scaling_of
-from servers import RedisServer
+from servers import PostgresServer, RedisServer
 from throttle import RateLimiter
 from throttle.stores import RedisStore
 from timing import race, repeating, show, target
@@ -50,9 +53,6 @@ def sqlite():
 
 
 def redis_():
-    if not (shutil.which("redis-server") or shutil.which("valkey-server")):
-        print("\nRedis was not measured: put redis-server or valkey-server on PATH")
-        return
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
         client, make = redis.Redis.from_url(server.url), maker(server.url)
         trivial = partial(client.evalsha, client.script_load("return 1"), 1)
@@ -69,3 +69,75 @@ def redis_():
         target("Redis's speed over a trivial EVALSHA", trivial_time / ours, at_least=0.8)
         target("Redis's speed over limits", limits_time / ours, at_least=1)
         scaling_of(make, 100_000, calls=500, rounds=21, at_most=2)
+
+
+class StockPostgres(PostgresServer):
+    settings = ()  # The tests' server does not wait for the disk.
+
+
+def postgres():
+    with StockPostgres() as server, psycopg_pool.ConnectionPool(server.url, open=True) as pool:
+        ours = maker(server.url)(10**6, HOUR)
+
+        def pyrate():
+            rates = [pyrate_limiter.Rate(10**6, HOUR * 1000)]
+            bucket = pyrate_limiter.PostgresBucket(pool, uuid.uuid4().hex, rates)
+            return round_of(pyrate_limiter.Limiter(bucket).try_acquire, 200)
+
+        async def tasks():
+            async def caller():
+                for _ in range(20):
+                    assert await ours.request_async(key)
+
+            key = uuid.uuid4().hex
+            await asyncio.gather(*(caller() for _ in range(100)))
+
+        contenders = {
+            "throttle": lambda: round_of(ours.allow, 200),
+            "pyrate-limiter": pyrate,
+            "throttle, 100 tasks": lambda: (lambda: asyncio.run(tasks()), 2000),
+        }
+        times = race(contenders, rounds=11)
+        show("PostgreSQL on loopback, admitted", times, "throttle")
+        one, peer, many = times.values()
+        target("PostgreSQL's speed over pyrate-limiter", peer / one, at_least=1)
+        target("PostgreSQL's speed with 100 tasks over one caller", one / many, at_least=5)
+
+
+def among_running(make, count):
+    """A whole call, while `count` others are held and running."""
+    limiter = make(10**9, HOUR, max_in_flight=10**6)
+    running = [contextvars.Context().run(limiter.permit(hold=HOUR).__enter__) for _ in range(count)]
+
+    def call(_):
+        with limiter.permit(hold=HOUR):
+            pass
+
+    return lambda: (running, repeating(call, range(100)))[1]
+
+
+def refund_after(make, count):
+    """A refund, once `count` later calls have been counted."""
+    limiter = make(10**9, HOUR)
+    permits = [limiter.permit(cost=5).__enter__() for _ in range(20 * 11)]
+    for _ in range(count):
+        limiter.allow(None)
+    return lambda: repeating(lambda _: permits.pop().settle(1), range(20))
+
+
+def constant_cost():
+    print("\ncosts that must not grow")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(folder) as redis_server,
+        PostgresServer() as postgres_server,
+    ):
+        stores = {"memory": None, "SQLite": f"sqlite:///{folder}/constant.db"}
+        stores |= {"Redis": redis_server.url, "PostgreSQL": postgres_server.url}
+        for name, store in stores.items():
+            for title, build, sizes, bound in (
+                ("a call among 10,000 held and running over among 10", among_running, (10, 10_000), 2),
+                ("a refund after 20,000 calls over after 100", refund_after, (100, 20_000), 3),
+            ):
+                small, large = race({str(n): build(maker(store), n) for n in sizes}, 11).values()
+                target(f"{name}: {title}", large / small, at_most=bound)

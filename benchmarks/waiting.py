@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import time
+from statistics import median
 
 from openai import AsyncOpenAI
 
@@ -108,3 +109,47 @@ def settling():
         refused += len(server.refused)
     target("throughput with settling over without", took[0] / took[1], at_least=2)
     target("the count of 429s in the batches", refused, at_most=0)
+
+
+def lines():
+    print("\njoining a line and leaving it")
+
+    async def seconds_among(waiters, kinds, by_tenant):
+        parent = RateLimiter(1, 3600)
+        limiter = RateLimiter(within=parent) if by_tenant else parent
+        parent.request()
+
+        async def wait(number):
+            key, priority = (number % kinds, 0) if by_tenant else (None, number % kinds)
+            async with limiter.permit(key, priority=priority):
+                pass
+
+        async def join(numbers):
+            tasks = [asyncio.create_task(wait(number)) for number in numbers]
+            await asyncio.sleep(0)
+            return tasks
+
+        async def leave(tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+        staying, samples = await join(range(waiters)), []
+        gc.collect()
+        gc.disable()  # A full collection walks every live task, whatever it waits for.
+        for first in range(0, 10_000, 50):
+            began = time.perf_counter()
+            visitors = await join(range(7 * first, 7 * (first + 50), 7))
+            joined = time.perf_counter()
+            await leave(visitors)
+            samples.append((joined - began, time.perf_counter() - joined))
+        gc.enable()
+        await leave(staying)
+        return [median(each) / 50 for each in zip(*samples, strict=True)]
+
+    for kind in ("tenants", "priorities"):
+        sizes = ((100, 10), (100_000, 10_000))
+        small, large = (asyncio.run(seconds_among(*size, kind == "tenants")) for size in sizes)
+        for step, few, many in zip(("joining", "leaving"), small, large, strict=True):
+            title = f"{step} among 100,000 over 10,000 {kind}, over among 100 ({few * 1e6:.0f} us),"
+            target(title, many / few, at_most=2)

@@ -141,11 +141,24 @@ class Scenario:
     declares_tokens: bool = False
     hides_last: bool = False
     change: float = 1  # what the sizes are multiplied by, a third of the way through
+    change_back: bool = False  # after another third
     rival: float = 0  # the share of the quota that another program tries to take
     trip: float = 0.025  # seconds each way, on average
     work: float = 0.05  # seconds at the server, on average
     callers: int = 40
     seconds: float = 900
+
+    def __str__(self):
+        return self.name
+
+    def factor_at(self, now):
+        third = 3 * now // self.seconds
+        return self.change if third == 1 or (third > 1 and not self.change_back) else 1
+
+    @property
+    def is_alone(self):
+        """Whether headers are enough to avoid every refusal."""
+        return self.change >= 1 and not self.rival
 
     @property
     def shown(self):
@@ -162,14 +175,14 @@ class Vendor:
     def __init__(self, scenario):
         self.scenario = scenario
         self.limits = [kind(*numbers) for kind, *numbers in scenario.limits]
-        self.has_changed, self.spent = False, 0
+        self.factor, self.spent = 1, 0
 
     def admit(self, now, tokens):
         """Count a call and return None, or return the seconds until it would fit."""
-        if not self.has_changed and now > self.scenario.seconds / 3:
-            self.has_changed = True
-            for limit in self.limits:
-                limit.size = max(1, round(limit.size * self.scenario.change))
+        if self.factor != self.scenario.factor_at(now):
+            self.factor = self.scenario.factor_at(now)
+            for limit, (_, size, *_) in zip(self.limits, self.scenario.limits, strict=True):
+                limit.size = max(1, round(size * self.factor))
         costs = [tokens if limit.unit == "tokens" else 1 for limit in self.limits]
         waits = [
             limit.until_room(now, cost)
@@ -246,14 +259,6 @@ def simulate(scenario, limited=learning, seed=0):
         runner.run(everyone())
     refused = sum(status != 200 for _, status in replies) / len(replies)
     return SimpleNamespace(used=vendor.spent / most_possible(scenario), refused=refused, replies=replies)
-
-
-def meets_target(scenario, result):
-    """A run with no headers also counts towards means of 90% used and 0.5% refused."""
-    if not scenario.shown:
-        return result.refused <= 0.01
-    is_alone = scenario.change >= 1 and not scenario.rival
-    return result.used >= 0.93 and result.refused <= (0.0005 if is_alone else 0.002)
 
 
 TOKENS = ((Leaky, 3000, 60), (Leaky, 200_000, 60, "tokens"))

@@ -312,7 +312,7 @@ def test_cancel_waiting_sends_threads_and_tasks_home_and_no_later_caller(make):
     waiters = [in_thread(passes, parent), in_thread(asyncio.run, passes_async(parent))]
     waiters += [in_thread(passes, child, key) for key in ("spent", "spent", "fresh", "fresh")]
     wait_until(lambda: child.status("spent").waiting + child.status("fresh").waiting == 4)
-    wait_until(lambda: parent.status().waiting == 3)
+    wait_until(lambda: parent.status().waiting >= 3)
     parent.cancel_waiting()
     assert {type(each.exception(timeout=5)) for each in waiters} == {RateLimitExceeded}
     later = queue_up(parent, passes, parent)

@@ -1,21 +1,27 @@
 import asyncio
 import urllib.error
 import urllib.request
+from contextlib import closing
 from types import SimpleNamespace
 
 import aiohttp
+import botocore.config
+import botocore.session
+import googleapiclient.http
+import httplib2
 import httpx
 import httpx2
 import openai
 import pytest
 import requests
+import stripe
 from freezegun import freeze_time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from local_vendor import Vendor
-from throttle import rate_limited
-from throttle.http import retry_after
+from scripted_server import Reply, ScriptedServer
+from throttle import Feedback, rate_limited
+from throttle.http import feedback, retry_after
 
 DATE = "Sun, 06 Nov 1994 08:49:30 GMT"
 LATER = {"Date": "Thu, 21 Aug 2025 12:40:00 GMT"}  # 1755780000
@@ -33,7 +39,11 @@ def response(status, headers):
         (503, {"retry-after": " 0.25 "}, 0.25),
         (403, {"Retry-After": "60"}, 60),
         (429, {"Retry-After": "0"}, 1),
+        (429, {"Retry-After": "0", **SPENT, "X-RateLimit-Reset": "50"}, 50),
+        (429, {"Retry-After": DATE, **LATER, **SPENT, "X-RateLimit-Reset": "50"}, 50),
         (429, {"Retry-After": "2, 5"}, 5),
+        (429, {"Retry-After": "3, Sun, 06 Nov 1994 08:49:37 GMT", "Date": f"{DATE}, {DATE}"}, 7),
+        (200, {"X-RateLimit-Remaining": "5, 0", "X-RateLimit-Reset": "60, 20"}, 20),
         (429, {"Retry-After": "Sun, 06 Nov 1994 08:49:37 GMT", "Date": DATE}, 7),
         (429, {"Retry-After": "Sunday, 06-Nov-94 08:49:37 GMT", "Date": DATE}, 7),
         (429, {"Retry-After": "Sun Nov  6 08:49:37 1994", "Date": DATE}, 7),
@@ -77,6 +87,20 @@ def response(status, headers):
 )
 def test_headers(status, headers, seconds):
     assert retry_after(response(status, headers)) == seconds
+
+
+@pytest.mark.parametrize(
+    ("prefix", "limit", "reset", "seconds"),
+    [
+        ("x-ratelimit-{}-requests", "10000", "24h0m0s", 8.64),  # OpenAI and Groq
+        ("x-ratelimit-{}-tokens", "6000", "1m0s", 0.01),
+        ("anthropic-ratelimit-requests-{}", "50", "2025-08-21T12:41:00Z", 1.2),
+    ],
+)
+def test_where_the_reset_means_full_again_the_wait_is_for_one_more(prefix, limit, reset, seconds):
+    roles = {"limit": limit, "remaining": "0", "reset": reset}
+    headers = {prefix.format(role): value for role, value in roles.items()}
+    assert retry_after(response(200, headers | LATER)) == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(
@@ -146,16 +170,38 @@ def with_openai(url):
         return [raised_by(client.models.list)]
 
 
+def with_botocore(url):
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    config = botocore.config.Config(retries={"total_max_attempts": 1}, defaults_mode="legacy")
+    session = botocore.session.Session()
+    with closing(session.create_client("lambda", "x", endpoint_url=url, config=config, **keys)) as aws:
+        return [raised_by(aws.list_functions)]
+
+
+def with_stripe(url):
+    with requests.Session() as session:
+        options = {"http_client": stripe.RequestsClient(session=session), "max_network_retries": 0}
+        client = stripe.StripeClient("dummy", base_addresses={"api": url}, **options)
+        return [raised_by(client.v1.customers.list)]
+
+
+def with_google(url):
+    with closing(httplib2.Http(proxy_info=None)) as http:
+        return [raised_by(googleapiclient.http.HttpRequest(http, None, url).execute)]
+
+
 @pytest.mark.parametrize(
     "outcomes",
-    [*map(with_responses, [requests, httpx, httpx2]), with_urllib, with_aiohttp, with_openai],
+    [
+        *map(with_responses, [requests, httpx, httpx2]),
+        *(with_urllib, with_aiohttp, with_openai, with_botocore, with_stripe, with_google),
+    ],
 )
-def test_real_clients(outcomes):
-    with Vendor(1, 600, jitter=0) as vendor:
-        for api_key in (None, "Bearer key"):
-            vendor.admit(api_key, 0)
-        for outcome in outcomes(vendor.url):
-            assert 500 < retry_after(outcome) <= 600
+def test_real_clients_and_repeated_headers(outcomes):
+    refusal = Reply(429, [("Retry-After", "2"), ("Retry-After", "7")], b'{"error": {}}')
+    with ScriptedServer(lambda request: refusal) as server:
+        for outcome in outcomes(server.url):
+            assert (retry_after(outcome), feedback(outcome)) == (7, Feedback(True, 7))
 
 
 def test_a_429_keeps_its_key_away_for_as_long_as_it_says(clock):

@@ -1,14 +1,18 @@
-"""Random sequences of every operation get the same answers from the three stores."""
+"""Random sequences of every operation get the same answers from every store."""
 
 import contextvars
+import dataclasses
+import random
 import uuid
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from simulation import SCENARIOS, learning, simulate
 from support import ALGORITHMS, Boom
-from throttle import RateLimiter, RateLimitExceeded, Rule
+from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, Rule
+from throttle.http import feedback
 from throttle.stores import SQLiteStore
 from throttle.testing import FixedClock
 
@@ -175,3 +179,97 @@ def test_a_running_total_may_pass_what_a_double_holds(shared, clock, name):
         assert limiter.request(cost=cost)
         clock.advance(1)
     assert limiter.remaining_requests() == 10**12 - cost
+
+
+class Tenants:
+    """Tenants with plans of their own, within a calendar, within a vendor that is learned."""
+
+    def __init__(self, store):
+        self.clock, self.permits, self.plans = FixedClock(1_798_000_000), [], dict.fromkeys("ab", 9)
+        name, where = uuid.uuid4().hex, {"store": store, "clock": self.clock}
+        self.vendor = RateLimiter(learn=lambda reply: reply, name=f"{name}-vendor", **where)
+        rule = Rule(25, "minute", zone="Asia/Kathmandu")
+        self.all = RateLimiter(rule, max_in_flight=4, within=self.vendor, name=f"{name}-all", **where)
+        self.each = RateLimiter(
+            rules_of=lambda key: f"{self.plans[key]}/10s", within=self.all, name=name, **where
+        )
+
+    def start(self, dice):
+        options = {"cost": dice.randint(0, 3), "priority": dice.randint(-1, 1), "mode": "raise"}
+        permit = self.each.permit(dice.choice("ab"), hold=dice.choice([0, 5]), **options)
+        self.permits.append(contextvars.Context().run(permit.__enter__))
+
+    def end(self, dice):
+        def quota(unit):
+            shape = {"limit": dice.choice([None, 40]), "refills": dice.random() < 0.3}
+            return Quota(dice.randint(0, 40), dice.choice([None, 0.5, 7]), unit=unit, **shape)
+
+        if self.permits:
+            permit = self.permits.pop(dice.randrange(len(self.permits)))
+            quotas = [quota(unit) for unit in ("requests", "tokens") if dice.random() < 0.5]
+            if dice.random() < 0.9:
+                permit.observe(Feedback(dice.random() < 0.15, dice.choice([None, 2]), quotas))
+            permit.__exit__(dice.choice([None, None, Boom]), None, None)
+
+    def advance(self, dice):
+        self.clock.advance(dice.choice([0.01, 0.3, 1, 4, 35]))
+
+    def meddle(self, dice):
+        self.plans[dice.choice("ab")] = dice.randint(3, 20)
+        dice.choice([self.each, self.all, self.vendor]).pause(None, 3)
+        dice.choice([self.each, self.all, self.vendor]).resume(None)
+
+    def play(self, dice):
+        answer = None
+        try:
+            dice.choice([self.start, self.end, self.advance] * 6 + [self.meddle])(dice)
+        except RateLimitExceeded as refused:
+            answer = (refused.retry_after, refused.rule)
+        return answer, self.each.status("a"), self.all.status(), self.vendor.status()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nesting_calendars_plans_and_learning(shared, seed):
+    players = [(Tenants(store), random.Random(seed)) for store in (None, shared)]
+    for step in range(200):
+        in_memory, other = (player.play(dice) for player, dice in players)
+        assert other == in_memory, step
+
+
+@pytest.mark.parametrize(
+    "scenario", [each for each in SCENARIOS if each.seconds < 1000 and each.callers < 99][::2], ids=str
+)
+def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenario):
+    """A simulated run is recorded, and then played to both."""
+    script = []
+
+    def recording(scenario, clock):
+        limited = learning(scenario, clock)
+
+        def decorate(call):
+            async def recorded(tokens):
+                script.append((clock(), call_id := object(), tokens))
+                reply = await call(tokens)
+                script.append((clock(), call_id, feedback(reply)))
+                return reply
+
+            return limited(recorded)
+
+        return decorate
+
+    simulate(dataclasses.replace(scenario, seconds=80), recording)
+    clock, permits = FixedClock(), {}
+    stores = (None, redis_server.url)
+    limiters = [RateLimiter(learn=lambda each: each, name=name, store=each, clock=clock) for each in stores]
+    for at, call_id, news in script[:1200]:
+        clock.advance(max(0, at - clock.now()))
+        if isinstance(news, Feedback):
+            for permit in permits.pop(call_id):
+                permit.observe(news)
+                permit.__exit__(None, None, None)
+        else:
+            cost = {"tokens": news} if scenario.declares_tokens else 1
+            in_memory, on_redis = (each.retry_after(cost=cost) for each in limiters)
+            assert on_redis == in_memory
+            permits[call_id] = [each.permit(cost=cost).__enter__() for each in limiters]
+    assert limiters[1].status() == limiters[0].status() != RateLimiter(learn=True).status()

@@ -273,7 +273,7 @@ def test_a_calendar_follows_the_servers_clock_not_ours(redis_server, name):
 
 def key_on(node, limiter):
     """Return a key that lives on `node`, and its name in Redis."""
-    for key in range(1000):
+    for key in range(node.port * 1000, node.port * 1000 + 1000):
         before = set(node.client.keys())
         with limiter.permit(key):
             if found := set(node.client.keys()) - before:

@@ -191,8 +191,9 @@ class Lines(Guarded):
             place.entry = None
         for at, line in enumerate(left, depth):
             unused = line.through.get(place) or (entry if line is left[-1] else None)
-            if at and unused and place.path[at - 1].last_turn[0] is line:
-                place.path[at - 1].last_turn = (line, unused[1] - place.stops[at].weight)
+            where, last = place.path[at - 1].last_turn
+            if at and unused and where is line:  # Its key keeps the turn that it did not use.
+                place.path[at - 1].last_turn = (line, min(last, unused[1] - place.stops[at].weight))
             line.remove(place)
         # The lowest first, so that a key's next caller is in time for its turn above.
         for line in left:

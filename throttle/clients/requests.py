@@ -78,7 +78,7 @@ class _RequestsExchange(Exchange):
     async def read_ahead(self, response: Any) -> object:
         length = response.headers.get("Content-Length", "")
         is_short = length.isdecimal() and len(length) < 10 and int(length) <= LONGEST_BODY
-        if not self._is_streamed or (is_short and response.status_code in (429, 503)):
+        if is_short or not self._is_streamed:
             _ = response.content
         return response
 

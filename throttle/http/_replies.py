@@ -70,9 +70,7 @@ def reply_in(outcome: Any) -> Reply | None:
             for status, fields in _candidates(holder):
                 if isinstance(status, int) and (fields is None or hasattr(fields, "items")):
                     return Reply(status, fields, holder)
-        except (
-            Exception
-        ) as error:  # The outcome is any object at all, and its properties may raise.
+        except Exception as error:  # The outcome is any object, whose properties may raise.
             if not isinstance(error, AttributeError):
                 raise_if_from_signal(error)
     return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 from zlib import crc32
@@ -70,6 +71,12 @@ def shown_safely(url_or_pool: object) -> str:
     return repr(f"postgresql://{host}{port and ':'}{port}/{database}")
 
 
+def _close_all(connections: list[Connection]) -> None:
+    with suppress(IndexError):  # Another thread may take the last one.
+        while True:
+            connections.pop().close()
+
+
 @lru_cache(maxsize=256)
 def _spelt(statement: str, table: str) -> str:
     *schema, bare = table.split(".")
@@ -129,11 +136,14 @@ class PostgresDriver(SqlDriver):
         self._idle: list[Connection] = []
         self._inherited: list[Connection] = []
         self._has_tables = self._has_forked = False
+        # An outbox may go on delivering, and so connect again, after its store has gone.
+        weakref.finalize(self, _close_all, self._idle).atexit = False
 
     def after_fork(self) -> None:
         super().after_fork()
         # Closing the parent's would end its sessions, and a pool's would be shared with it.
-        self._inherited, self._idle = self._inherited + self._idle, []
+        self._inherited += self._idle
+        self._idle.clear()
         self._has_forked = True
 
     def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
@@ -141,10 +151,8 @@ class PostgresDriver(SqlDriver):
         spare_tries = len(self._idle) if isinstance(self._source, str) else self._source.max_size
         while True:
             with self._connection() as connection:
-                sql, is_committing = (
-                    _PostgresTransaction(connection, self._table, self.timeout),
-                    False,
-                )
+                sql = _PostgresTransaction(connection, self._table, self.timeout)
+                is_committing = False
                 try:
                     if not self._has_tables:
                         self._prepare(sql)
@@ -166,9 +174,7 @@ class PostgresDriver(SqlDriver):
         return not isinstance(error, (_NotConnected, psycopg.ProgrammingError))
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        _close_all(self._idle)
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:

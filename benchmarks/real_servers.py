@@ -1,0 +1,102 @@
+"""Two processes on one Redis learn the limits of real servers, from cold."""
+
+import sys
+import tempfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from servers import RedisServer, free_port, program, running
+from support import processes
+from timing import target
+
+SECONDS, THREADS = 40, 10
+LIMIT, WINDOW = 50, 5
+RATE = LIMIT // WINDOW
+
+NGINX = """daemon off; master_process off; pid {folder}/pid; error_log /dev/null; events {{}}
+http {{
+    access_log off; limit_req_zone $server_port zone=all:1m rate={rate}r/s;
+    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+    uwsgi_temp_path {folder}; scgi_temp_path {folder};
+    server {{ listen 127.0.0.1:{port}; location / {{ limit_req zone=all {burst}; empty_gif; }} }}
+}}
+"""
+HAPROXY = """frontend all
+    mode http
+    timeout client 60s
+    bind 127.0.0.1:{port}
+    stick-table type ip size 10 expire 60s store http_req_rate({window}s)
+    http-request track-sc0 src
+    http-request deny deny_status 429 if {{ sc_http_req_rate(0) gt {limit} }}
+    http-request return status 200
+"""
+FLASK = """from flask import Flask
+from flask_limiter import Limiter
+
+app = Flask(__name__)
+app.add_url_rule("/", "all", lambda: "fine")
+limits = ["{limit} per {window} seconds"]
+Limiter(lambda: "all", app=app, default_limits=limits, strategy="{strategy}", headers_enabled=True)
+app.run("127.0.0.1", {port})
+"""
+CLIENT = """
+import os, sys, threading, time, httpx
+from throttle import rate_limited
+
+url, store, name, seconds, threads = sys.argv[1:]
+http, replies, results = httpx.Client(trust_env=False), [], []
+
+@rate_limited(learn=True, mode="block", retries=5, name=name, store=store)
+def get():
+    replies.append((response := http.get(url)).is_success)
+    return response
+
+def caller():
+    while True:
+        results.append(get().is_success)
+
+input("ready\\n")
+for _ in range(int(threads)):
+    threading.Thread(target=caller).start()
+time.sleep(int(seconds))
+print(replies.count(True), replies.count(False), results.count(False), flush=True)
+os._exit(0)
+"""
+
+
+def measure(store, command, settings, **values):
+    """Return how many requests were served and refused, and how many refusals a caller saw."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "settings")
+        numbers = {"limit": LIMIT, "window": WINDOW, "rate": RATE}
+        path.write_text(settings.format(folder=folder, port=port, **numbers, **values))
+        job = (f"http://127.0.0.1:{port}", store, uuid.uuid4().hex, SECONDS, THREADS)
+        with running([*command, path], port), processes(CLIENT, job, job) as clients:
+            counts = [map(int, each.stdout.readline().split()) for each in clients]
+    return [*map(sum, zip(*counts, strict=True))]
+
+
+def real_servers():
+    nginx = [program("nginx", package="nginx"), "-e", "/dev/null", "-c"]
+    haproxy = [program("haproxy", package="haproxy"), "-f"]
+    print(f"\nreal servers that allow {RATE} a second: two processes on Redis, {SECONDS} s from cold")
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
+        run, quota = partial(measure, redis.url), RATE * SECONDS
+        cases = {
+            f"Flask-Limiter, {each}": (partial(run, [sys.executable], FLASK, strategy=each), quota, 85, 0.3)
+            for each in ("fixed-window", "moving-window", "sliding-window-counter")
+        } | {
+            "nginx with a burst": (partial(run, nginx, NGINX, burst="burst=20 nodelay"), quota + 20, 75, 2),
+            "HAProxy": (partial(run, haproxy, HAPROXY), quota, 75, 2),
+            "nginx with no burst": (partial(run, nginx, NGINX, burst=""), quota, 65, 3),
+        }
+        with ThreadPoolExecutor(3) as pool:  # They wait nearly all the time.
+            results = pool.map(lambda case: case[0](), cases.values())
+            for (title, (_, most, least_used, most_refused)), counts in zip(cases.items(), results, strict=True):
+                served, refused, lost = counts
+                target(f"{title}: % used", 100 * served / most, at_least=least_used)
+                target(f"{title}: % refused", 100 * refused / (served + refused), at_most=most_refused)
+                target(f"{title}: refusals that reached a caller", lost, at_most=0)

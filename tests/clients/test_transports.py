@@ -1,0 +1,307 @@
+"""Each client library behind one face, against a real server."""
+
+import asyncio
+import contextlib
+import gc
+import gzip
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import httpx
+import httpx2
+import pytest
+import requests
+import trio
+
+import throttle.clients.aiohttp
+import throttle.clients.httpx
+import throttle.clients.httpx2
+import throttle.clients.requests
+from scripted_server import Reply, ScriptedServer
+from servers import free_port
+from support import in_thread, wait_until
+from throttle import LimiterRuleInvalidError, RateLimiter, RateLimitExceeded
+
+BUSY = Reply(429, {"Retry-After": "0.01"}, b"slow down")
+TRANSPORTS = {httpx: throttle.clients.httpx, httpx2: throttle.clients.httpx2}
+
+
+class Requests:
+    def __init__(self, *limiter, timeout=9, **options):
+        self.session, self.timeout = requests.Session(), timeout
+        self.session.mount("http://", throttle.clients.requests.Adapter(*limiter, **options))
+        self.shut = self.session.close
+
+    def open(self, url, method="GET", body=None):
+        return self.session.request(method, url, data=body, stream=True, timeout=self.timeout)
+
+    def read(self, response):
+        return response.status_code, response.content
+
+    def close(self, response):
+        response.close()
+
+    def fetch(self, *args):
+        return self.read(self.open(*args))
+
+
+class Httpx(Requests):
+    library = httpx
+
+    def __init__(self, *limiter, timeout=9, **options):
+        transport = TRANSPORTS[self.library].Transport(*limiter, **options)
+        self.client = self.library.Client(transport=transport, timeout=timeout)
+        self.shut = self.client.close
+
+    def open(self, url, method="GET", body=None):
+        request = self.client.build_request(method, url, content=body)
+        return self.client.send(request, stream=True, follow_redirects=True)
+
+    def read(self, response):
+        return response.status_code, response.read()
+
+
+class Httpx2(Httpx):
+    library = httpx2
+
+
+class OnALoop(Requests):
+    def __init__(self, *limiter, timeout=9, **options):
+        self.loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
+        self.client = self.run(self.connect(limiter, timeout, options))
+
+    def run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result()
+
+    def open(self, url, method="GET", body=None):
+        async def chunks():
+            for chunk in body:
+                yield chunk
+
+        return self.run(self.send(url, method, body if isinstance(body, bytes | None) else chunks()))
+
+    def shut(self):
+        self.run(self.disconnect())
+        self.run(self.loop.shutdown_asyncgens())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+
+class AsyncHttpx(OnALoop):
+    library = httpx
+
+    async def connect(self, limiter, timeout, options):
+        transport = TRANSPORTS[self.library].AsyncTransport(*limiter, **options)
+        return self.library.AsyncClient(transport=transport, timeout=timeout)
+
+    async def send(self, url, method, body):
+        request = self.client.build_request(method, url, content=body)
+        return await self.client.send(request, stream=True, follow_redirects=True)
+
+    def read(self, response):
+        return response.status_code, self.run(response.aread())
+
+    def close(self, response):
+        self.run(response.aclose())
+
+    async def disconnect(self):
+        await self.client.aclose()
+
+
+class AsyncHttpx2(AsyncHttpx):
+    library = httpx2
+
+
+class Aiohttp(OnALoop):
+    async def connect(self, limiter, timeout, options):
+        return aiohttp.ClientSession(
+            middlewares=[throttle.clients.aiohttp.middleware(*limiter, **options)],
+            timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
+        )
+
+    async def send(self, url, method, body):
+        return await self.client.request(method, url, data=body)
+
+    def read(self, response):
+        return response.status, self.run(response.read())
+
+    def close(self, response):
+        self.run(response.__aexit__(None, None, None))
+
+    async def disconnect(self):
+        await self.client.close()
+
+
+@pytest.fixture(params=[Requests, Httpx, Httpx2, AsyncHttpx, AsyncHttpx2, Aiohttp])
+def connect(request):
+    with contextlib.ExitStack() as stack:
+
+        def connect(*limiter, **options):
+            stack.callback((client := request.param(*limiter, **options)).shut)
+            return client
+
+        yield connect
+
+
+@pytest.fixture
+def serve():
+    with contextlib.ExitStack() as stack:
+        yield lambda script=(): stack.enter_context(ScriptedServer(script))
+
+
+@pytest.fixture
+def learner(clock):
+    return RateLimiter(learn=True, max_in_flight=1, clock=clock)
+
+
+def test_with_no_options_it_learns_each_host_and_repeats_a_refusal(connect, serve):
+    spent = Reply(200, {"RateLimit": "limit=9, remaining=0, reset=999"})
+    first, second, client = serve([BUSY, spent]), serve(), connect(max_wait=5)
+    assert client.fetch(first.url, "POST", b"data") == (200, b"fine")
+    assert [each.body for each in first.requests] == [b"data"] * 2
+    assert client.fetch(second.url) == (200, b"fine")
+    with pytest.raises(RateLimitExceeded) as refused:
+        client.fetch(first.url)
+    assert refused.value.key == ("127.0.0.1", first.server_port)
+
+
+@pytest.mark.parametrize(
+    ("reply", "method", "body", "times_sent"),
+    [
+        (BUSY, "POST", b"data", 3),
+        (BUSY, "POST", [b"da", b"ta"], 1),
+        (BUSY._replace(status=503), "PUT", b"data", 3),
+        (BUSY._replace(status=503), "POST", b"data", 1),
+        (BUSY._replace(status=500), "PUT", b"data", 1),
+        (Reply(429, (), b'{"code": "insufficient_quota"}'), "PUT", b"data", 1),
+        (Reply(400, (), b'{"__type": "ThrottlingException"}'), "POST", b"data", 3),
+        (BUSY._replace(body=b"long" * 99_999), "POST", b"data", 3),
+    ],
+    ids=["429", "stream", "503 PUT", "503 POST", "500", "no credit", "AWS", "long"],
+)
+def test_what_is_repeated_and_that_the_last_reply_is_whole(
+    connect, serve, learner, reply, method, body, times_sent
+):
+    server, client = serve(lambda request: reply), connect(learner, key=None, retries=2)
+    answer = client.fetch(server.url, method, body if isinstance(body, bytes) else iter(body))
+    assert answer == (reply.status, reply.body)
+    assert [each.body for each in server.requests] == [b"data"] * times_sent
+    wait_until(lambda: learner.status().in_flight == 0)
+
+
+def test_a_compressed_refusal_is_read_and_still_reaches_the_caller(connect, serve, learner):
+    server = serve([Reply(429, {"Content-Encoding": "gzip"}, gzip.compress(b"insufficient_quota"))])
+    assert connect(learner).fetch(server.url) == (429, b"insufficient_quota")
+
+
+def test_a_limiter_that_does_not_learn_repeats_nothing(connect, serve):
+    assert connect(RateLimiter("9/s")).fetch(serve([BUSY]).url) == (429, b"slow down")
+
+
+def test_every_request_pays_by_its_key_and_cost_redirects_too(connect, serve):
+    server, limiter = serve([Reply(302, {"Location": "/next"})]), RateLimiter(9, 60, max_in_flight=1)
+    options = {"key": lambda request: request.method, "cost": lambda request: 2}
+    client = connect(limiter, priority=lambda request: 1, **options)
+    assert (client.fetch(server.url), limiter.remaining_requests("GET")) == ((200, b"fine"), 5)
+
+
+def never_ending(release):
+    yield b"first"
+    release.wait(9)
+
+
+@pytest.mark.parametrize("ending", ["read", "close", "collect"])
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_hold_ends_with_the_headers_and_the_slot_with_the_body(connect, serve, clock, ending):
+    limiter, release = RateLimiter(2, 1, max_in_flight=1, clock=clock), threading.Event()
+    server, client = serve([Reply(body=never_ending(release))]), connect(limiter, key=None, hold=60)
+    responses = [client.open(server.url)]
+    clock.advance(1)
+    assert (limiter.remaining_requests(), limiter.status().in_flight) == (2, 1)
+    second = in_thread(client.fetch, server.url)
+    wait_until(lambda: limiter.status().waiting)
+    if ending == "read" or isinstance(client, Aiohttp):  # Its connection keeps a response alive.
+        release.set()
+    if ending != "collect":
+        getattr(client, ending)(responses[0])
+    else:
+        responses.clear()
+        wait_until(lambda: gc.collect() >= 0 and second.done())
+    assert second.result(timeout=5) == (200, b"fine")
+    release.set()
+
+
+def test_two_requests_never_count_as_nested(connect, serve):
+    release = threading.Event()
+    server = serve([Reply(body=never_ending(release))])
+    client = connect(RateLimiter(max_in_flight=1), max_wait=0.05)
+    response = client.open(server.url)
+    with pytest.raises(RateLimitExceeded):
+        client.open(server.url)
+    release.set()
+    assert client.read(response) == (200, b"first")
+
+
+def test_time_in_line_does_not_count_against_the_timeout(connect, serve):
+    limiter = RateLimiter("9/s")
+    client, server = connect(limiter, key=None, timeout=0.25), serve()
+    limiter.pause(None, 0.4)
+    assert client.fetch(server.url) == (200, b"fine")
+
+
+def test_a_request_that_fails_frees_its_slot_and_teaches_nothing(connect, learner):
+    with pytest.raises((OSError, httpx.ConnectError, httpx2.ConnectError)):
+        connect(learner, key=None).fetch(f"http://127.0.0.1:{free_port()}")
+    assert (learner.status().in_flight, learner.status().learned) == (0, None)
+
+
+def test_many_callers_within_a_parent_on_a_shared_store(connect, serve, redis_server, name):
+    where = {"store": redis_server.url, "max_in_flight": 5}
+    parent = RateLimiter(999, 60, learn=True, name=f"{name}-parent", **where)
+    server = serve([Reply(), Reply(429, {"RateLimit": "limit=999, remaining=0, reset=0.01"})])
+    client = connect(RateLimiter(within=parent, name=name, **where))
+    with ThreadPoolExecutor(100) as pool:
+        assert set(pool.map(client.fetch, [server.url] * 100)) == {(200, b"fine")}
+    wait_until(lambda: parent.status().in_flight == 0)
+    assert (len(server.requests), parent.remaining_requests()) == (101, 898)
+
+
+def test_under_trio_and_frozen_time(serve, throttle_time):
+    async def main(url):
+        async with httpx.AsyncClient(transport=throttle.clients.httpx.AsyncTransport()) as client:
+            return (await client.get(url)).text
+
+    assert trio.run(main, serve([Reply(429, {"Retry-After": "600"})]).url) == "fine"
+    assert throttle_time.elapsed == 600
+
+
+def test_requests_rewinds_a_file(serve, learner):
+    server, client = serve([BUSY]), Requests(learner)
+    with client.session:
+        assert client.fetch(server.url, "POST", io.BytesIO(b"data")) == (200, b"fine")
+    assert [each.body for each in server.requests] == [b"data"] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limiter": "9/s"}, "use a RateLimiter"),
+        ({"cost": -1}, "cost is -1"),
+        ({"priority": "high"}, "use an int"),
+        ({"retries": 1.5}, "retries is 1.5"),
+        ({"transport": httpx2.MockTransport(print)}, r"httpx\.HTTPTransport\(\)"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(LimiterRuleInvalidError, match=message):
+        throttle.clients.httpx.Transport(**options)
+
+
+def test_retries_that_the_limiter_would_not_see_are_refused():
+    with pytest.raises(LimiterRuleInvalidError, match="use retries="):
+        throttle.clients.requests.Adapter(max_retries=3)

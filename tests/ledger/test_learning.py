@@ -1,0 +1,108 @@
+"""The learner against simulated vendors. `make bench` runs all of them, at full length."""
+
+import asyncio
+import dataclasses
+from statistics import mean
+from types import SimpleNamespace
+
+import pytest
+
+from simulation import SCENARIOS, Leaky, Scenario, SkippingLoop, Vendor, simulate
+from throttle import Feedback, Quota, RateLimiter, rate_limited
+
+BY_NAME = {each.name: each for each in SCENARIOS}
+SHOWN = [
+    *("aligned", "aligned, small and short", "aligned, one a minute", "aligned, lowered"),
+    *("aligned, a rival", "from the first call", "rolling, one a minute", "weighted, a minute"),
+    *("leaky, slow calls", "leaky, raised", "tokens, declared"),
+]
+BARE = ["bare leaky, no burst", "bare leaky, one a minute", "bare leaky, slow calls", "bare rolling"]
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_where_headers_show_the_limit_nearly_all_is_used_and_next_to_nothing_refused(name):
+    scenario = BY_NAME[name]
+    result = simulate(scenario)
+    assert result.used >= 0.93
+    assert result.refused <= (0.0005 if scenario.is_alone else 0.002)
+
+
+def test_where_they_do_not_a_few_refusals_find_it():
+    results = [simulate(BY_NAME[name]) for name in [*BARE, "Retry-After, aligned"]]
+    assert mean(each.used for each in results) >= 0.9
+    assert mean(each.refused for each in results) <= 0.005
+    assert max(each.refused for each in results) <= 0.01
+
+
+def calls_to(reply_at, seconds, callers=20):
+    """Return when calls were accepted by a vendor that takes 50 ms."""
+    loop, accepted = SkippingLoop(), []
+
+    @rate_limited(learn=True, mode="block", clock=loop.time)
+    async def call():
+        reply = reply_at(loop.time())
+        accepted.extend([loop.time()] * (reply.status_code == 200))
+        await asyncio.sleep(0.05)
+        return reply
+
+    async def caller():
+        while loop.time() < seconds:
+            await call()
+
+    async def everyone():
+        await asyncio.gather(*(caller() for _ in range(callers)))
+
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(everyone())
+    return accepted
+
+
+def bare(status):
+    return SimpleNamespace(status_code=status, headers={})
+
+
+def test_a_server_that_never_refuses_is_soon_not_limited():
+    assert sum(at >= 9 for at in calls_to(lambda at: bare(200), 10)) >= 0.99 * 20 / 0.05
+
+
+def test_two_minutes_after_an_outage_of_ten_the_old_rate_is_back():
+    vendor = Vendor(Scenario("", ((Leaky, 10, 1),)))
+    accepted = calls_to(lambda at: bare(503) if 200 < at < 800 else vendor.reply(at, 0), 940)
+    before, after = (sum(start < at < start + 20 for at in accepted) for start in (180, 920))
+    assert after >= 0.9 * before > 150
+
+
+def test_one_stray_refusal_at_the_start_is_soon_made_good():
+    vendor, strays = Vendor(Scenario("", ((Leaky, 2, 0.1),))), [bare(200), bare(503)]
+    accepted = calls_to(lambda at: strays.pop(0) if strays else vendor.reply(at, 0), 60)
+    assert sum(at > 40 for at in accepted) >= 0.75 * 20 * 20
+
+
+@pytest.mark.parametrize("trouble", [bare(500), TimeoutError()])
+def test_nothing_is_learned_from_a_timeout_or_a_500(clock, trouble):
+    limiter = RateLimiter(learn=True, clock=clock)
+    for _ in range(9):
+        with limiter.permit() as permit:
+            permit.observe(trouble)
+    assert (limiter.status().learned, clock.now()) == (None, 0)
+
+
+def test_a_slow_first_call_holds_up_the_second_for_a_second(clock):
+    limiter = RateLimiter(learn=True, clock=clock)
+    with limiter.permit():
+        assert limiter.retry_after() == 1
+
+
+def test_ever_new_quotas_do_not_grow_an_account(clock):
+    limiter = RateLimiter(learn=lambda reply: reply, clock=clock)
+    for number in range(100):
+        with limiter.permit() as permit:
+            quotas = [Quota(9, 999, name=f"{number} {each}" * 999) for each in range(50)]
+            permit.observe(Feedback(quotas=quotas))
+    quotas = limiter.status().learned.quotas
+    assert (len(quotas), max(len(each.name) for each in quotas)) == (8, 64)
+
+
+def test_a_log_with_a_long_window_is_not_taken_for_a_weighted_counter():
+    scenario = dataclasses.replace(BY_NAME["rolling, a minute"], seconds=900)
+    assert simulate(scenario, seed=3).refused <= 0.0005
