@@ -16,7 +16,8 @@ LONGEST_BACKOFF = 45.0
 OUTAGE = 20.0  # of repeated refusals is taken for one, the first time
 REGAIN = 20.0  # in which lost ground is regained as fast as in one horizon of calls
 HORIZON = 400.0  # calls until the rate is back at a plateau that is well measured
-DOUBTFUL = 40.0  # the same, for one that is a guess
+DOUBTFUL = 40.0  # the same, for one that is not
+GUESSED = 16.0  # and for one that a single stray refusal could have made
 LONGEST_GAP = 3600.0
 
 
@@ -40,6 +41,7 @@ class Pacer:
     is_lesson: bool = False  # whether no quota explains them
     refused_at: float = 0.0
     downtime: float = 0.0
+    longest_downtime: float = 0.0  # that was no outage
     trip: float = 0.0  # the latency of a refusal
     longest_asked: float = 0.0
     had_outage: bool = False
@@ -94,15 +96,17 @@ class Pacer:
         if self.strikes and number > self.cut:
             self._recover(at, left_at)
         elif self.rate and not self.plateau and not self.strikes:
-            # What is on its way when the limit is met will be refused: keep that a tenth of all.
+            # What is on its way when an unseen limit is met will be refused: keep that little.
             step = min(20.0, max(1.0, 0.1 / max(self.latency, 0.001)))
-            self.rate = 1.005 * self.rate + step * (2 if shows_quotas else 1)
+            self.rate = 1.005 * self.rate + (2 * step if shows_quotas else min(step, 2.0))
             self.next_at = min(self.next_at, self.sent_at + 1 / self.rate)
             if self.rate > UNLIMITED:
                 self.rate = 0.0
         self.count += 1
         if self.is_tight and self.rate and self.latency * self.rate < 1:
-            self.next_at = max(self.next_at, at + 1 / self.rate)
+            # Only the reply proves that a call has arrived. Count from it, as far as is cheap.
+            head_start = self.latency * self.latency * self.rate
+            self.next_at = max(self.next_at, at - head_start + 1 / self.rate)
 
     def refused(
         self, at: float, left_at: float, number: int, sent: int, asked: float, is_explained: bool
@@ -137,7 +141,7 @@ class Pacer:
 
     def _first_backoff(self, at: float, gap: float) -> float:
         if not self.plateau:
-            return max(0.2, self.latency)
+            return max(0.2, self.latency, min(1.0, self.count / 50))
         return max(gap, min(self.downtime / 2, (at - self.since) / 50), 0.02)
 
     def _recover(self, at: float, left_at: float) -> None:
@@ -147,10 +151,13 @@ class Pacer:
         downtime, span, count = left_at - self.refused_at, left_at - self.since, self.count
         self.since, self.count = left_at, 0
         # A long window looks like an outage too, but comes again.
-        is_long = strikes > 3 and downtime > OUTAGE and downtime * (self.rate or UNLIMITED) > 20
+        is_long = strikes > 3 and downtime > max(OUTAGE, 3 * self.longest_downtime)
+        is_long = is_long and downtime * (self.rate or UNLIMITED) > 20
         had_outage, self.had_outage = self.had_outage, is_long
         if is_long and not had_outage:
             return
+        self.longest_downtime = max(self.longest_downtime, downtime)
+        is_first = not self.plateau
         plateau, horizon = self._measure(count, span, strikes == 1 and downtime < 2 + span / 20)
         self.plateau, self.is_sure = max(plateau, self._slowest()), horizon >= HORIZON
         self.best = max(self.plateau if self.is_sure else 0.0, self.best / 2)
@@ -159,7 +166,8 @@ class Pacer:
             horizon * max(1.0, self.plateau * self.trip / 4),
             min(count, 3 * self.plateau * downtime),
         )
-        self.progress, self.downtime = 0.0, downtime
+        # The first probes came too seldom to measure anything but a lower bound.
+        self.progress, self.downtime = 1.0 if is_first and plateau > 1 else 0.0, downtime
         self._follow_curve()
         self.next_at = left_at + 1 / self.rate
 
@@ -167,13 +175,19 @@ class Pacer:
         """Return the new plateau and horizon. A doubtful plateau is left behind sooner."""
         before, measured = self.measured, max(count, 1) / max(span, 0.001)
         self.measured, horizon = measured, min(HORIZON, DOUBTFUL + 8 * count)
+        guessed = GUESSED if measured > 1 else horizon  # Slow calls are too few to spare refusals.
         if not self.plateau:
             self.is_tight = count <= 2
-            if is_brief or self.is_tight:
+            if self.is_tight:
+                return measured, guessed
+            if is_brief:
                 return max(measured, 0.4 * self.recent if self.recent > 50 else 0.0), DOUBTFUL
+            return measured, 2 * DOUBTFUL if measured > 1 else horizon
         if count < 10 and not self.is_tight:
             return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
-        if not is_brief or count < 10:
+        if count < 10:
+            return measured, guessed
+        if not is_brief:
             return measured, horizon
         # Room that went unused early on is lost, so the truth is nearer to where the rate ended.
         if self.is_tight:

@@ -1,12 +1,13 @@
 function builders.pacer()
   local pacer = {}
   local UNLIMITED, SLACK, LONGEST_BACKOFF, OUTAGE, REGAIN = 2000, 0.025, 45, 20, 20
-  local HORIZON, DOUBTFUL, LONGEST_GAP = 400, 40, 3600
+  local HORIZON, DOUBTFUL, GUESSED, LONGEST_GAP = 400, 40, 16, 3600
 
   function pacer.new()
     local p = { rate = 1 }
     local numbers = 'next_at sent_at blocked_until recent latency strikes cut backoff refused_at '
-      .. 'downtime trip longest_asked plateau horizon progress best since count measured'
+      .. 'downtime longest_downtime trip longest_asked plateau horizon progress best since count '
+      .. 'measured'
     for field in numbers:gmatch('%S+') do p[field] = 0 end
     return p
   end
@@ -63,17 +64,19 @@ function builders.pacer()
   local function measure(p, count, span, is_brief)
     local before, measured = p.measured, max(count, 1) / max(span, 0.001)
     local horizon = min(HORIZON, DOUBTFUL + 8 * count)
+    local guessed = measured > 1 and GUESSED or horizon
     p.measured = measured
     if p.plateau == 0 then
       p.is_tight = count <= 2
-      if is_brief or p.is_tight then
-        return max(measured, p.recent > 50 and 0.4 * p.recent or 0), DOUBTFUL
-      end
+      if p.is_tight then return measured, guessed end
+      if is_brief then return max(measured, p.recent > 50 and 0.4 * p.recent or 0), DOUBTFUL end
+      return measured, measured > 1 and 2 * DOUBTFUL or horizon
     end
     if count < 10 and not p.is_tight then
       return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
     end
-    if not is_brief or count < 10 then return measured, horizon end
+    if count < 10 then return measured, guessed end
+    if not is_brief then return measured, horizon end
     if p.is_tight then return max(measured, 0.97 * p.rate), horizon end
     if p.progress > 2.5 and p.is_sure then return max(measured, 0.7 * p.rate), 3 * DOUBTFUL end
     return measured + min(max(0, p.rate - measured), measured / 3) / 4, horizon
@@ -87,13 +90,15 @@ function builders.pacer()
     p.since, p.count = left_at, 0
     local lost = downtime * (p.rate > 0 and p.rate or UNLIMITED)
     local had_outage = p.had_outage
-    p.had_outage = strikes > 3 and downtime > OUTAGE and lost > 20
+    p.had_outage = strikes > 3 and downtime > max(OUTAGE, 3 * p.longest_downtime) and lost > 20
     if p.had_outage and not had_outage then return end
+    p.longest_downtime = max(p.longest_downtime, downtime)
+    local is_first = p.plateau == 0
     local plateau, horizon = measure(p, count, span, strikes == 1 and downtime < 2 + span / 20)
     p.plateau, p.is_sure = max(plateau, slowest(p)), horizon >= HORIZON
     p.best = max(p.is_sure and p.plateau or 0, p.best / 2)
     p.horizon = max(horizon * max(1, p.plateau * p.trip / 4), min(count, 3 * p.plateau * downtime))
-    p.progress, p.downtime = 0, downtime
+    p.progress, p.downtime = is_first and plateau > 1 and 1 or 0, downtime
     follow_curve(p)
     p.next_at = left_at + 1 / p.rate
   end
@@ -104,18 +109,18 @@ function builders.pacer()
       recover(p, left_at)
     elseif p.rate > 0 and p.plateau == 0 and p.strikes == 0 then
       local step = min(20, max(1, 0.1 / max(p.latency, 0.001)))
-      p.rate = 1.005 * p.rate + step * (shows_quotas and 2 or 1)
+      p.rate = 1.005 * p.rate + (shows_quotas and 2 * step or min(step, 2))
       p.next_at = min(p.next_at, p.sent_at + 1 / p.rate)
       if p.rate > UNLIMITED then p.rate = 0 end
     end
     p.count = p.count + 1
     if p.is_tight and p.rate > 0 and p.latency * p.rate < 1 then
-      p.next_at = max(p.next_at, at + 1 / p.rate)
+      p.next_at = max(p.next_at, at - p.latency * p.latency * p.rate + 1 / p.rate)
     end
   end
 
   local function first_backoff(p, at, gap)
-    if p.plateau == 0 then return max(0.2, p.latency) end
+    if p.plateau == 0 then return max(0.2, p.latency, min(1, p.count / 50)) end
     return max(gap, min(p.downtime / 2, (at - p.since) / 50), 0.02)
   end
 
