@@ -83,16 +83,12 @@ async def ours(url, tasks, mode):
 
 
 async def theirs(url, tasks):
-    """Return the better of its two Redis clients."""
-    rates = []
-    for client in ("redispy", "coredis"):
-        options = {"implementation": client, "max_connections": 2 * tasks}
-        storage = limits.aio.storage.RedisStorage(f"async+{url}", **options)
-        window = limits.aio.strategies.MovingWindowRateLimiter(storage)
-        hit = partial(window.hit, limits.RateLimitItemPerSecond(PLENTY), uuid.uuid4().hex)
-        await hit()
-        rates.append(await calls_a_second(hit, tasks))
-    return max(rates)
+    options = {"implementation": "redispy", "max_connections": 2 * tasks}
+    storage = limits.aio.storage.RedisStorage(f"async+{url}", **options)
+    window = limits.aio.strategies.MovingWindowRateLimiter(storage)
+    hit = partial(window.hit, limits.RateLimitItemPerSecond(PLENTY), uuid.uuid4().hex)
+    await hit()
+    return await calls_a_second(hit, tasks)
 
 
 def blocking_threads(url, count):
