@@ -10,7 +10,7 @@ demo: $(VENV)/.package
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.group-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .
@@ -29,5 +29,5 @@ $(VENV)/.package: pyproject.toml
 $(VENV)/.group-%: $(VENV)/.package
 	@echo "Installing the $* dependencies ..."
 	@$(INSTALL) "pip>=25.1"
-	@$(INSTALL) --editable ".[otel,redis,testing]" --group $*
+	@$(INSTALL) --editable ".[otel,postgres,redis,testing]" --group $*
 	@touch $@

@@ -116,7 +116,7 @@ def network():
                     peer = asyncio.run(theirs(url, tasks))
                     for mode in ("raise", "block"):
                         rate = asyncio.run(ours(url, tasks, mode))
-                        title = f"{tasks} tasks at {milliseconds} ms, mode={mode!r} ({rate:.0f} a second)"
+                        title = f"{tasks} tasks, {milliseconds} ms, {mode} ({rate:.0f} a second)"
                         target(f"{title}, over limits,", rate / peer, at_least=1.5)
                 if milliseconds == 20:
                     ratio = blocking_threads(url, 50) / blocking_threads(url, 1)

@@ -63,7 +63,11 @@ def simulation():
     shown, bare = ([each for each in rows if each.shown == kind] for kind in (True, False))
     for title, group in (("headers", shown), ("no headers", bare)):
         means = [mean(column) for column in zip(*map(rows.get, group), strict=True)]
-        print("  {:<42}{:>7.1f}{:>7.2f}{:>10.1f}{:>7.2f}".format(f"mean of {len(group)}, {title}", *means))
+        print(
+            "  {:<42}{:>7.1f}{:>7.2f}{:>10.1f}{:>7.2f}".format(
+                f"mean of {len(group)}, {title}", *means
+            )
+        )
     target("the mean % used with no headers", means[0], at_least=90)
     target("the mean % refused with no headers", means[1], at_most=0.5)
     target("the most % refused with no headers", max(rows[each][1] for each in bare), at_most=1)

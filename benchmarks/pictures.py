@@ -32,14 +32,18 @@ def draw_speed(results):
 
 def draw_learning(limit_at, seconds, runs, step=10):
     """Draw the rates at which calls were accepted and refused. `runs` has replies by contender."""
-    figure, panels = plt.subplots(len(runs), sharex=True, sharey=True, figsize=(8, 4.2), layout="constrained")
+    figure, panels = plt.subplots(
+        len(runs), sharex=True, sharey=True, figsize=(8, 4.2), layout="constrained"
+    )
     starts = range(0, seconds, step)
     for panel, (name, replies) in zip(panels, runs.items(), strict=True):
         counts = Counter((at // step * step, status == 200) for at, status in replies)
         accepted, refused = ([counts[at, kind] / step for at in starts] for kind in (True, False))
         panel.bar(starts, accepted, step, align="edge", color=OURS, label="accepted")
         panel.bar(starts, refused, step, accepted, align="edge", color=REFUSED, label="refused")
-        panel.step(starts, [*map(limit_at, starts)], "k", where="post", lw=1, label="the secret limit")
+        panel.step(
+            starts, [*map(limit_at, starts)], "k", where="post", lw=1, label="the secret limit"
+        )
         share = sum(refused) / (sum(accepted) + sum(refused))
         panel.set_title(f"{name}: {share:.1%} refused", loc="left", fontsize=10, fontweight="bold")
         panel.set_ylabel("calls a second")

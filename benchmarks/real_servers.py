@@ -82,21 +82,37 @@ def measure(store, command, settings, **values):
 def real_servers():
     nginx = [program("nginx", package="nginx"), "-e", "/dev/null", "-c"]
     haproxy = [program("haproxy", package="haproxy"), "-f"]
-    print(f"\nreal servers that allow {RATE} a second: two processes on Redis, {SECONDS} s from cold")
+    print(
+        f"\nreal servers that allow {RATE} a second: two processes on Redis, {SECONDS} s from cold"
+    )
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
         run, quota = partial(measure, redis.url), RATE * SECONDS
         cases = {
-            f"Flask-Limiter, {each}": (partial(run, [sys.executable], FLASK, strategy=each), quota, 85, 0.3)
+            f"Flask-Limiter, {each}": (
+                partial(run, [sys.executable], FLASK, strategy=each),
+                quota,
+                85,
+                0.3,
+            )
             for each in ("fixed-window", "moving-window", "sliding-window-counter")
         } | {
-            "nginx with a burst": (partial(run, nginx, NGINX, burst="burst=20 nodelay"), quota + 20, 75, 2),
+            "nginx with a burst": (
+                partial(run, nginx, NGINX, burst="burst=20 nodelay"),
+                quota + 20,
+                75,
+                2,
+            ),
             "HAProxy": (partial(run, haproxy, HAPROXY), quota, 75, 2),
             "nginx with no burst": (partial(run, nginx, NGINX, burst=""), quota, 65, 3),
         }
         with ThreadPoolExecutor(3) as pool:  # They wait nearly all the time.
             results = pool.map(lambda case: case[0](), cases.values())
-            for (title, (_, most, least_used, most_refused)), counts in zip(cases.items(), results, strict=True):
+            for (title, (_, most, least_used, most_refused)), counts in zip(
+                cases.items(), results, strict=True
+            ):
                 served, refused, lost = counts
                 target(f"{title}: % used", 100 * served / most, at_least=least_used)
-                target(f"{title}: % refused", 100 * refused / (served + refused), at_most=most_refused)
+                target(
+                    f"{title}: % refused", 100 * refused / (served + refused), at_most=most_refused
+                )
                 target(f"{title}: refusals that reached a caller", lost, at_most=0)

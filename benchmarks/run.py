@@ -12,8 +12,8 @@ sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("examples
 import pytest
 
 import calls
-import footprint
 import fleet
+import footprint
 import learning
 import pictures
 import real_servers

@@ -136,7 +136,12 @@ def constant_cost():
         stores |= {"Redis": redis_server.url, "PostgreSQL": postgres_server.url}
         for name, store in stores.items():
             for title, build, sizes, bound in (
-                ("a call among 10,000 held and running over among 10", among_running, (10, 10_000), 2),
+                (
+                    "a call among 10,000 held and running over among 10",
+                    among_running,
+                    (10, 10_000),
+                    2,
+                ),
                 ("a refund after 20,000 calls over after 100", refund_after, (100, 20_000), 3),
             ):
                 small, large = race({str(n): build(maker(store), n) for n in sizes}, 11).values()

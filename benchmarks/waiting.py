@@ -2,13 +2,15 @@
 
 import asyncio
 import gc
+import http.client
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from statistics import median
 
 from openai import AsyncOpenAI
 
-from demo import run_callers
 from llm_batch import MAX_REPLY_TOKENS
 from local_vendor import Vendor
 from throttle import RateLimiter, rate_limited
@@ -74,6 +76,45 @@ def threads():
     target("the count of threads out of order", out_of_order(order), at_most=0)
     target("the threads' time over the ideal", took / 4, at_most=1.05)
     target("the threads' % of a core", 100 * cpu / took, at_most=20)
+
+
+def get(connection):
+    connection.request("GET", "/")
+    response = connection.getresponse()
+    response.read()
+    return response.status
+
+
+async def get_async(reader, writer):
+    writer.write(b"GET / HTTP/1.1\r\nHost: vendor\r\n\r\n")
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(head.split(b"Content-Length: ")[1].split()[0]))
+    return int(head.split()[1])
+
+
+def run_callers(vendor, decorate, callers, calls_each):
+    """Call from threads and from tasks at once, half each, with `decorate` on both functions."""
+    call, call_async = decorate(get), decorate(get_async)
+
+    def thread():
+        with closing(http.client.HTTPConnection(*vendor.server_address)) as connection:
+            for _ in range(calls_each):
+                call(connection)
+
+    async def task():
+        reader, writer = await asyncio.open_connection(*vendor.server_address)
+        for _ in range(calls_each):
+            await call_async(reader, writer)
+        writer.close()
+        await writer.wait_closed()
+
+    async def everyone():
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(callers // 2) as pool:
+            threads = [loop.run_in_executor(pool, thread) for _ in range(callers // 2)]
+            await asyncio.gather(*threads, *(task() for _ in range(callers // 2)))
+
+    asyncio.run(everyone())
 
 
 def vendor():

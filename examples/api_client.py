@@ -1,4 +1,4 @@
-"""A client class whose sync and async methods share one quota for each API key."""
+"""A client class whose sync and async methods learn one quota for each API key."""
 
 import asyncio
 
@@ -6,11 +6,8 @@ import httpx
 
 from local_vendor import Vendor
 from throttle import rate_limited
-from throttle.http import retry_after
 
-vendor_limit = rate_limited(
-    20, 1, name="vendor", key="self.api_key", mode="block", hold=2, pause_on=retry_after
-)
+vendor_limit = rate_limited(learn=True, name="vendor", key="self.api_key", mode="block", retries=5)
 
 
 class Client:
@@ -21,11 +18,11 @@ class Client:
 
     @vendor_limit
     def get(self, path):
-        return self.http.get(path).raise_for_status().json()
+        return self.http.get(path)  # The limiter learns from the response, so return it whole.
 
     @vendor_limit
     async def aget(self, path):
-        return (await self.async_http.get(path)).raise_for_status().json()
+        return await self.async_http.get(path)
 
     async def close(self):
         self.http.close()

@@ -1,94 +1,58 @@
-"""The same callers against the same strict server: with no limiter, with one, and with a hold."""
+"""Callers against a server whose limit is secret and changes: without throttle, and with it."""
 
-import asyncio
 import http.client
-import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from local_vendor import Vendor
-from throttle import RateLimiter, rate_limited
+from throttle import RateLimitExceeded, limiter_of, rate_limited
 
-LIMIT, WINDOW = 20, 1
-CALLERS, CALLS_EACH = 20, 4
-COLUMNS, COLUMN_SECONDS = 20, 0.25
+LIMITS = [40] * 4 + [15] * 4  # for each second. Only the server is told.
+CALLERS = 10
 
 
 def get(connection):
     connection.request("GET", "/")
     response = connection.getresponse()
     response.read()
-    return response.status
+    return response
 
 
-async def get_async(reader, writer):
-    writer.write(b"GET / HTTP/1.1\r\nHost: vendor\r\n\r\n")
-    head = await reader.readuntil(b"\r\n\r\n")
-    await reader.readexactly(int(head.split(b"Content-Length: ")[1].split()[0]))
-    return int(head.split()[1])
+def run(call, send_waiters_home=lambda: None):
+    """Have the callers call without a break, and print what the server made of each second."""
+    statuses, is_over = [], threading.Event()
 
-
-def run_callers(vendor, decorate, callers, calls_each, on_reply=lambda status: None):
-    """Call from threads and from tasks at once, half each, with `decorate` on both functions."""
-    call, call_async = decorate(get), decorate(get_async)
-
-    def thread():
+    def caller():
         with closing(http.client.HTTPConnection(*vendor.server_address)) as connection:
-            for _ in range(calls_each):
-                on_reply(call(connection))
+            while not is_over.is_set():
+                try:
+                    status = call(connection).status
+                except RateLimitExceeded:  # It was sent home.
+                    return
+                statuses.extend([] if is_over.is_set() else [status])
 
-    async def task():
-        reader, writer = await asyncio.open_connection(*vendor.server_address)
-        for _ in range(calls_each):
-            on_reply(await call_async(reader, writer))
-        writer.close()
-        await writer.wait_closed()
-
-    async def everyone():
-        loop = asyncio.get_running_loop()
-        with ThreadPoolExecutor(callers // 2) as pool:
-            threads = [loop.run_in_executor(pool, thread) for _ in range(callers // 2)]
-            await asyncio.gather(*threads, *(task() for _ in range(callers // 2)))
-
-    asyncio.run(everyone())
-
-
-def timeline(times, start):
-    counts = [0] * COLUMNS
-    for moment in times:
-        counts[min(int((moment - start) / COLUMN_SECONDS), COLUMNS - 1)] += 1
-    return "".join(f"{count or '.':>3}" for count in counts)
-
-
-def show_progress(status):
-    sys.stdout.write("." if status == 200 else "x")
-    sys.stdout.flush()
-
-
-def main():
-    print(f"A local server allows {LIMIT} requests a second, behind 0-30 ms of jitter and a 150 ms")
-    print(
-        f"cold start. {CALLERS} callers, half threads and half tasks, make {CALLS_EACH} calls each."
-    )
-    print("Each . is a 200 and each x a 429. Timelines count arrivals in quarters of a second.")
-    clients = {
-        "no limiter": lambda function: function,
-        "@rate_limited(20, 1, mode='block')": rate_limited(
-            limiter=RateLimiter(LIMIT, WINDOW), mode="block"
-        ),
-        "@rate_limited(20, 1, mode='block', hold=2)": rate_limited(
-            limiter=RateLimiter(LIMIT, WINDOW), mode="block", hold=2
-        ),
-    }
-    for title, decorate in clients.items():
-        print(f"\n{title}")
-        with Vendor(LIMIT, WINDOW, cold_start=0.15) as vendor:
-            start = time.monotonic()
-            run_callers(vendor, decorate, CALLERS, CALLS_EACH, show_progress)
-        print(f"\nserved  {len(vendor.served):>3} |{timeline(vendor.served, start)}")
-        print(f"refused {len(vendor.refused):>3} |{timeline(vendor.refused, start)}")
+    with Vendor(LIMITS[0], 1) as vendor, ThreadPoolExecutor(CALLERS) as pool:
+        start, callers = time.monotonic(), [pool.submit(caller) for _ in range(CALLERS)]
+        print("limit/s      |", end="", flush=True)
+        for second, vendor.limit in enumerate(LIMITS, 1):
+            time.sleep(start + second - time.monotonic())
+            print(f"{vendor.limit:>5}", end="", flush=True)
+        is_over.set()
+        send_waiters_home()
+    for each in callers:
+        each.result()
+    for title, times in (("served", vendor.served), ("refused", vendor.refused)):
+        counts = [sum(int(at - start) == second for at in times) for second in range(len(LIMITS))]
+        print(f"\n{title:<7} {sum(counts):>4} |", *(f"{n or '.':>4}" for n in counts), end="")
+    print(f"\n{statuses.count(429)} of them reached a caller.")
 
 
 if __name__ == "__main__":
-    main()
+    print(f"{CALLERS} threads call a local server. They do not know its limit, which drops midway.")
+    print("\nWithout throttle")
+    run(get)
+    print('\n@rate_limited(learn=True, mode="block", retries=5)')
+    limited = rate_limited(learn=True, mode="block", retries=5)(get)
+    run(limited, limiter_of(limited).cancel_waiting)

@@ -1,4 +1,4 @@
-"""A service that limits each customer's API key, and answers 429 with Retry-After.
+"""A service that limits each customer's API key, and calls a vendor that has a limit too.
 
 Run it with `uvicorn --app-dir examples fastapi_service:app`.
 """
@@ -15,12 +15,20 @@ app = FastAPI()
 
 
 @app.exception_handler(RateLimitExceeded)
-async def too_many_requests(request, error):
+async def refused(request, error):
     headers = {"Retry-After": str(math.ceil(error.retry_after))}
-    return JSONResponse({"detail": "Too many requests"}, 429, headers)
+    if error.name == "customers":
+        return JSONResponse({"detail": "Too many requests"}, 429, headers)
+    # Our own quota with the vendor has run out, which is not this customer's doing.
+    return JSONResponse({"detail": "Try again later"}, 503, headers)
+
+
+@rate_limited("5/minute", name="search-vendor", mode="block", max_wait=2)
+async def ask_vendor(query):
+    return [query]
 
 
 @app.get("/search")
-@rate_limited(3, 60, key="x_api_key")  # below the route: FastAPI never calls what is above it
+@rate_limited("3/minute", key="x_api_key", name="customers")  # FastAPI never calls what is above.
 async def search(query: str, x_api_key: Annotated[str, Header()]):
-    return {"results": [query]}
+    return {"results": await ask_vendor(query)}

@@ -5,7 +5,7 @@ import asyncio
 from openai import AsyncOpenAI
 
 from local_vendor import Vendor
-from throttle import Rule, rate_limited
+from throttle import rate_limited
 from throttle.http import retry_after
 
 MAX_REPLY_TOKENS = 390
@@ -13,7 +13,7 @@ MAX_REPLY_TOKENS = 390
 
 # A real vendor's limits are by the minute. These are by the second, to keep the example short.
 @rate_limited(
-    rules=[Rule(50, 1), Rule(3000, 1, unit="tokens")],
+    rules="50/second; 3,000 tokens/second",
     cost=lambda prompt: {"tokens": len(prompt) // 4 + MAX_REPLY_TOKENS},
     actual_cost=lambda reply: {"tokens": reply.usage.total_tokens},
     max_in_flight=8,

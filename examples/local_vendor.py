@@ -13,7 +13,8 @@ class Vendor(ThreadingHTTPServer):
     """Serves `limit` requests, and `tokens` tokens, in any `window` seconds for each API key.
 
     A request counts when it arrives. Getting here takes up to `jitter` seconds, `cold_start` more
-    on a new connection, and for one request in twenty up to `straggle` more.
+    on a new connection, and for one request in twenty up to `straggle` more. Replies say how many
+    requests remain, but not what the limit is.
     """
 
     request_queue_size = 256
@@ -43,16 +44,20 @@ class Vendor(ThreadingHTTPServer):
         return delay + (self.cold_start if is_cold else 0)
 
     def admit(self, api_key, tokens):
-        """Count a request and return 0, or return the seconds until there may be room."""
+        """Count a request if it fits. Return whether it did, and the headers that say so."""
         with self._lock:
             now, recent = time.monotonic(), self._recent[api_key]
             recent[:] = [(at, spent) for at, spent in recent if at > now - self.window]
-            if len(recent) >= self.limit or tokens + sum(n for _, n in recent) > self.tokens:
-                self.refused.append(now)
-                return recent[0][0] + self.window - now
-            recent.append((now, tokens))
-            self.served.append(now)
-            return 0
+            fits = len(recent) < self.limit and tokens + sum(n for _, n in recent) <= self.tokens
+            (self.served if fits else self.refused).append(now)
+            recent += [(now, tokens)] * fits
+            next_to_expire = recent[max(0, len(recent) - self.limit)][0]
+            reset = math.ceil((next_to_expire + self.window - now) * 1000) / 1000
+            headers = {
+                "X-RateLimit-Remaining": max(0, self.limit - len(recent)),
+                "X-RateLimit-Reset-After": reset,
+            }
+            return fits, headers if fits else headers | {"Retry-After": reset}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -74,11 +79,11 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, content, tokens):
         time.sleep(self.server.travel_time(self.is_cold))
         self.is_cold = False
-        wait = self.server.admit(self.headers["Authorization"], tokens)
-        body = json.dumps({"error": {"message": "slow down"}} if wait else content).encode()
-        self.send_response(429 if wait else 200)
-        if wait:
-            self.send_header("Retry-After", str(math.ceil(wait * 1000) / 1000))
+        fits, headers = self.server.admit(self.headers["Authorization"], tokens)
+        body = json.dumps(content if fits else {"error": {"message": "slow down"}}).encode()
+        self.send_response(200 if fits else 429)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

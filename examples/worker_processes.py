@@ -1,6 +1,7 @@
 """Worker processes on one quota.
 
-It uses a SQLite file, or the store whose URL is its argument, such as redis://localhost:6379/0.
+It uses a SQLite file, or the store whose URL is its argument, such as redis://localhost:6379/0
+or postgresql://localhost/app.
 """
 
 import multiprocessing

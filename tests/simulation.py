@@ -98,7 +98,9 @@ class Leaky(Limit):
         self.level, self.poured_at = self.standing(now)[0] + cost, now
 
     def standing(self, now):
-        level = max(0, min(self.size, self.level) - (now - self.poured_at) * self.size / self.window)
+        level = max(
+            0, min(self.size, self.level) - (now - self.poured_at) * self.size / self.window
+        )
         return level, level * self.window / self.size
 
     def until_room(self, now, cost):
@@ -163,7 +165,11 @@ class Scenario:
     @property
     def shown(self):
         counts_tokens = self.limits[-1][-1] == "tokens"
-        return self.dialect is not bare and not self.hides_last and self.declares_tokens == counts_tokens
+        return (
+            self.dialect is not bare
+            and not self.hides_last
+            and self.declares_tokens == counts_tokens
+        )
 
 
 @lru_cache(maxsize=4)
@@ -199,7 +205,9 @@ class Vendor:
         wait, headers = self.admit(now, tokens), {"Date": _date(int(START + now))}
         for limit in self.limits[: -1 if self.scenario.hides_last else None]:
             used, reset = limit.standing(now)
-            headers |= self.scenario.dialect(limit, max(0, int(limit.size - used + 1e-9)), reset, now)
+            headers |= self.scenario.dialect(
+                limit, max(0, int(limit.size - used + 1e-9)), reset, now
+            )
         if wait is not None and self.scenario.asks_to_wait:
             headers["Retry-After"] = math.ceil(wait)
         return SimpleNamespace(status_code=200 if wait is None else 429, headers=headers)
@@ -258,7 +266,9 @@ def simulate(scenario, limited=learning, seed=0):
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(everyone())
     refused = sum(status != 200 for _, status in replies) / len(replies)
-    return SimpleNamespace(used=vendor.spent / most_possible(scenario), refused=refused, replies=replies)
+    return SimpleNamespace(
+        used=vendor.spent / most_possible(scenario), refused=refused, replies=replies
+    )
 
 
 TOKENS = ((Leaky, 3000, 60), (Leaky, 200_000, 60, "tokens"))

@@ -119,7 +119,9 @@ class Boom(Exception):
 
 def released_source(folder):
     """Put the first release's package in `folder`, to run with that as the working directory."""
-    archive = subprocess.run(["git", "archive", "554a6c2", "throttle"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", "554a6c2", "throttle"], cwd=ROOT, capture_output=True
+    )
     if archive.returncode:
         return None
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

@@ -8,7 +8,7 @@ from support import ROOT
 from throttle.testing import frozen_time
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8")]
+PAGES_WITH_CODE = [page for page in PAGES if "```python\n" in page.read_text("utf-8")]
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)

@@ -28,6 +28,13 @@ def output_of(example, *args):
             "pro: 7 exports, then retry after 60 s\n"
             "enterprise: 10 exports\n",
         ),
+        (
+            "tenants",
+            "the interactive call went ahead of the batches: True\n"
+            "the small batch was not held up by the large one: True\n"
+            "the free plan is out of calls for today, by the limiter 'tenants'\n"
+            "served 44, refused 0\n",
+        ),
     ],
 )
 def test_an_example(example, output):
@@ -39,8 +46,10 @@ def test_workers_on_redis(redis_server):
 
 
 def test_the_demo():
-    unlimited, _, held = map(int, re.findall(r"^refused +(\d+)", output_of("demo"), re.MULTILINE))
-    assert (unlimited > 0, held) == (True, 0)
+    output = output_of("demo")
+    unlimited, learning = map(int, re.findall(r"(\d+) of them reached a caller", output))
+    served = [*map(int, re.findall(r"^served +(\d+)", output, re.MULTILINE))]
+    assert (unlimited > 100, learning, served[1] > served[0] / 2) == (True, 0, True)
 
 
 def test_the_fastapi_service():
@@ -50,9 +59,9 @@ def test_the_fastapi_service():
         serving = in_thread(server.run, [listener])
         try:
             wait_until(lambda: server.started)
-            replies = [httpx.get(url, headers={"X-API-Key": key}) for key in "aaaab"]
+            replies = [httpx.get(url, headers={"X-API-Key": key}) for key in "aaaabbb"]
         finally:
             server.should_exit = True
             serving.result()
-    assert [reply.status_code for reply in replies] == [200, 200, 200, 429, 200]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 429, 200, 200, 503]
     assert 50 <= int(replies[3].headers["Retry-After"]) <= 60

@@ -14,16 +14,16 @@ def test_static_types_survive_decorating(tmp_path):
 def test_importing_loads_no_extra_and_starts_no_thread():
     script = """
         import sys, threading
-        import throttle.http, throttle.otel, throttle.stores, throttle.testing
+        import throttle.clients, throttle.http, throttle.otel, throttle.stores, throttle.testing
         throttle.rate_limited(1, 1)(lambda: None)()
-        extras = "redis sqlite3 freezegun trio opentelemetry pytest requests httpx aiohttp".split()
-        print([name for name in extras if name in sys.modules], threading.active_count())
+        extras = "redis psycopg sqlite3 freezegun trio opentelemetry pytest requests httpx aiohttp"
+        print([name for name in extras.split() if name in sys.modules], threading.active_count())
     """
     assert run_python(script) == "[] 1\n"
 
 
 def test_only_the_listed_names_are_public():
-    submodules = {"http", "otel", "stores", "testing"}
+    submodules = {"clients", "http", "otel", "stores", "testing"}
     assert {name for name in vars(throttle) if name[0].isalpha()} - submodules == {
         *throttle.__all__
     }

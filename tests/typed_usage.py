@@ -14,6 +14,13 @@ def send(user: str, *, retries: int = 0) -> bool:
     return True
 
 
+@rate_limited(
+    "9/s", learn=True, mode="block", retries=5, priority="urgency", within=RateLimiter("9/s")
+)
+def fetch(urgency: int) -> bytes:
+    return b""
+
+
 class Client:
     @rate_limited(1, 1, key=lambda self: self.token)
     def get(self, path: str) -> bytes:
@@ -45,6 +52,7 @@ class Subclass(Client):
 
 async def correct(client: Client) -> None:
     assert_type(send("a", retries=1), bool)
+    assert_type(fetch(1), bytes)
     assert_type(client.get("/"), bytes)
     assert_type(await client.aget("/"), bytes)
     assert_type(Client.over(1), int)

@@ -6,7 +6,15 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from support import in_thread, passes
-from throttle import Event, RateLimiter, RateLimitExceeded, Registry, rate_limited, registry
+from throttle import (
+    Event,
+    Feedback,
+    RateLimiter,
+    RateLimitExceeded,
+    Registry,
+    rate_limited,
+    registry,
+)
 from throttle.otel import instrument
 
 
@@ -76,6 +84,8 @@ def test_opentelemetry(clock, tmp_path):
     assert not limiter.allow("secret")
     limiter.pause("secret", 1)
     assert own.add(broken).allow("secret")
+    with own.add(RateLimiter(learn=lambda _: Feedback(True), name="vendor")).permit() as permit:
+        permit.observe("a refusal")
     undo()
     limiter.allow("secret")
 
@@ -93,6 +103,9 @@ def test_opentelemetry(clock, tmp_path):
         ("throttle.wait.duration", "api", "allowed"): 10,
         ("throttle.wait.duration", "api", "rejected"): 0,
         ("throttle.wait.duration", "db", "allowed"): 0,
+        ("throttle.decisions", "vendor", "allowed"): 1,
+        ("throttle.wait.duration", "vendor", "allowed"): 0,
+        ("throttle.server.refusals", "vendor"): 1,
         ("throttle.pauses", "api"): 1,
         ("throttle.store.errors", "db"): 1,
     }

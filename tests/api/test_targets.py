@@ -147,7 +147,9 @@ def test_is_async_false_runs_a_sync_facade_inside_a_loop():
 
 
 def test_a_plain_function_that_returns_a_coroutine_is_warned_of_once():
-    unsure, sure = (rate_limited(9, 1, is_async=each)(lambda: asyncio.sleep(0)) for each in (None, False))
+    unsure, sure = (
+        rate_limited(9, 1, is_async=each)(lambda: asyncio.sleep(0)) for each in (None, False)
+    )
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         for function in (unsure, unsure, sure):
@@ -156,7 +158,9 @@ def test_a_plain_function_that_returns_a_coroutine_is_warned_of_once():
     assert heard[0].filename == __file__
 
 
-@pytest.mark.parametrize(("is_async", "target"), [(False, asyncio.sleep), (True, lambda: (yield)), (1, print)])
+@pytest.mark.parametrize(
+    ("is_async", "target"), [(False, asyncio.sleep), (True, lambda: (yield)), (1, print)]
+)
 def test_is_async_that_contradicts_the_target(is_async, target):
     with pytest.raises(LimiterRuleInvalidError, match="is_async"):
         rate_limited(1, 1, is_async=is_async)(target)
@@ -232,7 +236,7 @@ def test_a_second_clock_for_one_name_on_a_memory_store_is_refused(clock):
 
 def test_a_selector_that_makes_a_limiter_for_each_call_is_refused():
     fresh = rate_limited(limiter=lambda user: RateLimiter(1, 60))(lambda user: True)
-    with pytest.raises(LimiterRuleInvalidError, match="would limit nothing.*rules_of="):
+    with pytest.raises(LimiterRuleInvalidError, match=r"would limit nothing.*rules_of="):
         fresh("a")
     cached = functools.cache(lambda user: RateLimiter(1, 60))
     kept = rate_limited(limiter=lambda user: cached(user))(lambda user: True)

@@ -82,7 +82,9 @@ class OnALoop(Requests):
             for chunk in body:
                 yield chunk
 
-        return self.run(self.send(url, method, body if isinstance(body, bytes | None) else chunks()))
+        return self.run(
+            self.send(url, method, body if isinstance(body, bytes | None) else chunks())
+        )
 
     def shut(self):
         self.run(self.disconnect())
@@ -204,7 +206,10 @@ def test_a_limiter_that_does_not_learn_repeats_nothing(connect, serve):
 
 
 def test_every_request_pays_by_its_key_and_cost_redirects_too(connect, serve):
-    server, limiter = serve([Reply(302, {"Location": "/next"})]), RateLimiter(9, 60, max_in_flight=1)
+    server, limiter = (
+        serve([Reply(302, {"Location": "/next"})]),
+        RateLimiter(9, 60, max_in_flight=1),
+    )
     options = {"key": lambda request: request.method, "cost": lambda request: 2}
     client = connect(limiter, priority=lambda request: 1, **options)
     assert (client.fetch(server.url), limiter.remaining_requests("GET")) == ((200, b"fine"), 5)
@@ -216,7 +221,9 @@ def never_ending(release):
 
 
 @pytest.mark.parametrize("ending", ["read", "close", "collect"])
-@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
 def test_the_hold_ends_with_the_headers_and_the_slot_with_the_body(connect, serve, clock, ending):
     limiter, release = RateLimiter(2, 1, max_in_flight=1, clock=clock), threading.Event()
     server, client = serve([Reply(body=never_ending(release))]), connect(limiter, key=None, hold=60)

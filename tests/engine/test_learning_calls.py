@@ -53,7 +53,9 @@ def test_typed_rules_stay_as_ceilings(make):
 
 
 def test_a_new_limiter_starts_from_what_was_learned_until_reset_or_idle(shared_store, name, clock):
-    first, second = (RateLimiter(learn=True, name=name, store=shared_store, clock=clock) for _ in "12")
+    first, second = (
+        RateLimiter(learn=True, name=name, store=shared_store, clock=clock) for _ in "12"
+    )
     for key in ("reset", "idle"):
         hear(first, left(0), key)
         assert second.retry_after(key) == 60
@@ -89,7 +91,7 @@ def as_each_kind(call):
         "function": (call, lambda limited: limited()),
         "coroutine": (coroutine, lambda limited: asyncio.run(limited())),
         "trio": (coroutine, lambda limited: trio.run(lambda: limited())),
-        "generator": (generator, lambda limited: [*limited()][0]),
+        "generator": (generator, lambda limited: list(limited()).pop()),
         "async generator": (async_generator, lambda limited: asyncio.run(read(limited()))[0]),
     }
 
@@ -201,7 +203,10 @@ def test_three_processes_share_what_any_has_learned(shared_store, name):
             reply = vendor.reply(real_time() - began, 0)
         return Reply(reply.status_code, reply.headers)
 
-    with ScriptedServer(script) as server, processes(FLEET, *[(name, shared_store, server.url)] * 3) as fleet:
+    with (
+        ScriptedServer(script) as server,
+        processes(FLEET, *[(name, shared_store, server.url)] * 3) as fleet,
+    ):
         assert [each.stdout.read() for each in fleet] == ["20\n"] * 3
     assert len(server.requests) == 60
 

@@ -130,7 +130,11 @@ def test_a_refusal_names_its_level_and_rule(clock, events):
     limited("a")
     with pytest.raises(RateLimitExceeded, match="'vendor'") as refused:
         limited("b")
-    assert (refused.value.name, refused.value.key, refused.value.rule) == ("vendor", "b", Rule(1, 60))
+    assert (refused.value.name, refused.value.key, refused.value.rule) == (
+        "vendor",
+        "b",
+        Rule(1, 60),
+    )
     assert (events[-1].name, events[-1].rule) == ("vendor", Rule(1, 60))
 
 
@@ -184,7 +188,7 @@ def test_a_priority_that_is_no_int_spends_nothing(priority):
 @pytest.mark.parametrize("rules", [None, [], "", 5, [5], "secret"])
 def test_rules_of_that_gives_no_rules_spends_nothing(rules):
     parent = RateLimiter(1, 60)
-    with pytest.raises(LimiterRuleInvalidError, match="10+/minute") as error:
+    with pytest.raises(LimiterRuleInvalidError, match=r"10+/minute") as error:
         RateLimiter(rules_of=lambda key: rules, within=parent).request("secret")
     assert ("secret" in str(error.value), parent.remaining_requests()) == (False, 1)
 

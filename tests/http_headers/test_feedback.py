@@ -64,7 +64,8 @@ DIALECTS = {
         ],
     ),
     "Azure OpenAI": (
-        trio("x-ratelimit-{}-requests", 60, 59, 10) | trio("x-ratelimit-{}-tokens", 150000, 149984, 300),
+        trio("x-ratelimit-{}-requests", 60, 59, 10)
+        | trio("x-ratelimit-{}-tokens", 150000, 149984, 300),
         [Quota(59, 10, limit=60), Quota(149984, 300, limit=150000, unit="tokens")],
     ),
     "Azure OpenAI, unknown": (trio("x-ratelimit-{}-tokens", -1, -1, 0), []),
@@ -90,7 +91,8 @@ DIALECTS = {
         [Quota(4999, 900, limit=5000, name="core")],
     ),
     "GitLab": (
-        trio("RateLimit-{}", 60, 33, NOW + 30) | {"RateLimit-Observed": "67", "RateLimit-Name": "api"},
+        trio("RateLimit-{}", 60, 33, NOW + 30)
+        | {"RateLimit-Observed": "67", "RateLimit-Name": "api"},
         [Quota(33, 30, limit=100, name="api")],
     ),
     "Discord": (
@@ -103,7 +105,8 @@ DIALECTS = {
         [Quota(8, 16, limit=40, refills=True)],
     ),
     "X": (
-        trio("x-rate-limit-{}", 900, 847, NOW + 600) | trio("x-app-limit-24hour-{}", 17, 0, NOW + 99),
+        trio("x-rate-limit-{}", 900, 847, NOW + 600)
+        | trio("x-app-limit-24hour-{}", 17, 0, NOW + 99),
         [Quota(847, 600, limit=900), Quota(0, 99, limit=17, window=DAY, name="x-app-limit-24hour")],
     ),
     "Reddit": (
@@ -136,7 +139,10 @@ DIALECTS = {
     ),
     "Strava": (
         {"X-RateLimit-Limit": "600,30000", "X-RateLimit-Usage": "614,27536"},
-        [Quota(0, 300, limit=600, window=900), Quota(2464, 40800, limit=30000, window=DAY, name="1")],
+        [
+            Quota(0, 300, limit=600, window=900),
+            Quota(2464, 40800, limit=30000, window=DAY, name="1"),
+        ],
     ),
     "Binance, which does not say its limit": ({"X-MBX-USED-WEIGHT-1M": "31"}, []),
     "Docker Hub": (
@@ -149,7 +155,8 @@ DIALECTS = {
         [Quota(199, 1, limit=200)],
     ),
     "Datadog": (
-        trio("X-RateLimit-{}", 1000, 0, 60) | {"X-RateLimit-Period": "60", "X-RateLimit-Name": "all"},
+        trio("X-RateLimit-{}", 1000, 0, 60)
+        | {"X-RateLimit-Period": "60", "X-RateLimit-Name": "all"},
         [Quota(0, 60, limit=1000, window=60, name="all")],
     ),
     "Cloudflare": (
@@ -192,7 +199,10 @@ REFUSALS = {
     "Slack": (reply(429, {"Retry-After": "30"}), 30),
     "Stripe": (reply(429, {"Stripe-Rate-Limited-Reason": "global-rate"}), None),
     "Shopify REST": (reply(429, {"Retry-After": "2.0"}), 2),
-    "Shopify GraphQL": (reply(body=SHOPIFY | {"errors": [{"extensions": {"code": "THROTTLED"}}]}), None),
+    "Shopify GraphQL": (
+        reply(body=SHOPIFY | {"errors": [{"extensions": {"code": "THROTTLED"}}]}),
+        None,
+    ),
     "Binance": (reply(418, {"Retry-After": "120"}), 120),
     "Sentry": (reply(429, {"X-Sentry-Rate-Limits": "60:transaction:key, 9::org"}), 60),
     "Gemini": (reply(429, body={"error": {"details": [{"retryDelay": "3s"}]}}), 3),

@@ -174,7 +174,9 @@ def with_botocore(url):
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
     config = botocore.config.Config(retries={"total_max_attempts": 1}, defaults_mode="legacy")
     session = botocore.session.Session()
-    with closing(session.create_client("lambda", "x", endpoint_url=url, config=config, **keys)) as aws:
+    with closing(
+        session.create_client("lambda", "x", endpoint_url=url, config=config, **keys)
+    ) as aws:
         return [raised_by(aws.list_functions)]
 
 

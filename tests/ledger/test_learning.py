@@ -12,11 +12,16 @@ from throttle import Feedback, Quota, RateLimiter, rate_limited
 
 BY_NAME = {each.name: each for each in SCENARIOS}
 SHOWN = [
-    *("aligned", "aligned, small and short", "aligned, one a minute", "aligned, lowered"),
+    *("aligned, small and short", "aligned, one a minute", "aligned, lowered"),
     *("aligned, a rival", "from the first call", "rolling, one a minute", "weighted, a minute"),
-    *("leaky, slow calls", "leaky, raised", "tokens, declared"),
+    "tokens, declared",
 ]
-BARE = ["bare leaky, no burst", "bare leaky, one a minute", "bare leaky, slow calls", "bare rolling"]
+BARE = [
+    "bare leaky, no burst",
+    "bare leaky, one a minute",
+    "bare leaky, slow calls",
+    "bare rolling",
+]
 
 
 @pytest.mark.parametrize("name", SHOWN)

@@ -64,7 +64,11 @@ def test_frozen_time_and_the_real_clock_follow_the_calendar(store, name):
 
 
 def test_without_a_zone_the_words_are_durations():
-    assert [Rule(1, word).window for word in ("minute", "day", "month")] == [60, 86_400, 30 * 86_400]
+    assert [Rule(1, word).window for word in ("minute", "day", "month")] == [
+        60,
+        86_400,
+        30 * 86_400,
+    ]
     assert repr(Rule(1, "month", zone="UTC")) == "Rule(1, 'month', zone='UTC')"
 
 

@@ -50,7 +50,9 @@ def test_text_that_means_two_things_or_nothing(text):
     assert len(str(error.value)) < 300
 
 
-@pytest.mark.parametrize("text", ["0/s", "1/0s", "1/11years", "9" * 900 + "/s", "1/" + "9" * 900 + "s"])
+@pytest.mark.parametrize(
+    "text", ["0/s", "1/0s", "1/11years", "9" * 900 + "/s", "1/" + "9" * 900 + "s"]
+)
 def test_text_whose_numbers_are_out_of_range(text):
     with pytest.raises(LimiterRuleInvalidError, match="use"):
         RateLimiter(text)
@@ -83,4 +85,7 @@ def test_what_limits_parses_means_the_same_here(parts, separator):
     else:
         ours = RateLimiter(text).rules
         assert all(rule in theirs for rule in ours)
-        assert all(any(o.window == r.window and o.max_requests <= r.max_requests for o in ours) for r in theirs)
+        assert all(
+            any(o.window == r.window and o.max_requests <= r.max_requests for o in ours)
+            for r in theirs
+        )

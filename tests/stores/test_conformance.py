@@ -49,7 +49,9 @@ def make(request, make):
         def through_async(*rule, within=None, **options):
             parent, *key = within if isinstance(within, tuple) else (within,)
             parent = parent and parent.limiter
-            return ThroughAsync(make(*rule, within=(parent, *key) if key else parent, **options), runner)
+            return ThroughAsync(
+                make(*rule, within=(parent, *key) if key else parent, **options), runner
+            )
 
         yield through_async
 
@@ -384,7 +386,9 @@ def test_different_keys_have_different_quotas(make):
     ("before", "after", "left", "later"), [(10, 100, 10, 20), (90, 9, 90, 90), (10, 10, 10, 11)]
 )
 def test_a_buckets_new_rate_applies_from_the_change_on(make, clock, before, after, left, later):
-    old, new = (Rule(count, 60, algorithm="token_bucket", capacity=100) for count in (before, after))
+    old, new = (
+        Rule(count, 60, algorithm="token_bucket", capacity=100) for count in (before, after)
+    )
     limiter = make(old)
     assert limiter.request(cost=100)
     clock.advance(60)
@@ -435,7 +439,10 @@ def test_a_call_pays_every_level_or_none(make, name):
     team = make(4, 60, name=f"{name}-team", within=top)
     user = make(2, 60, within=(team, lambda key: key[0]))
     cost = {"tokens": 10}
-    names = [getattr(user.request(key, cost=cost), "name", "yes") for key in "a1 a1 a1 a2 a2 a3 b1 b2".split()]
+    names = [
+        getattr(user.request(key, cost=cost), "name", "yes")
+        for key in ["a1", "a1", "a1", "a2", "a2", "a3", "b1", "b2"]
+    ]
     assert names == ["yes", "yes", name, "yes", "yes", f"{name}-team", "yes", f"{name}-top"]
     assert (remaining(user, "a3"), remaining(user, "b2")) == ([2], [2])
     assert (remaining(team, "b"), remaining(top)) == ([3], [0, 50])

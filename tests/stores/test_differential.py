@@ -189,7 +189,9 @@ class Tenants:
         name, where = uuid.uuid4().hex, {"store": store, "clock": self.clock}
         self.vendor = RateLimiter(learn=lambda reply: reply, name=f"{name}-vendor", **where)
         rule = Rule(25, "minute", zone="Asia/Kathmandu")
-        self.all = RateLimiter(rule, max_in_flight=4, within=self.vendor, name=f"{name}-all", **where)
+        self.all = RateLimiter(
+            rule, max_in_flight=4, within=self.vendor, name=f"{name}-all", **where
+        )
         self.each = RateLimiter(
             rules_of=lambda key: f"{self.plans[key]}/10s", within=self.all, name=name, **where
         )
@@ -237,7 +239,9 @@ def test_nesting_calendars_plans_and_learning(shared, seed):
 
 
 @pytest.mark.parametrize(
-    "scenario", [each for each in SCENARIOS if each.seconds < 1000 and each.callers < 99][::2], ids=str
+    "scenario",
+    [each for each in SCENARIOS if each.seconds < 1000 and each.callers < 99][::2],
+    ids=str,
 )
 def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenario):
     """A simulated run is recorded, and then played to both."""
@@ -260,7 +264,9 @@ def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenari
     simulate(dataclasses.replace(scenario, seconds=80), recording)
     clock, permits = FixedClock(), {}
     stores = (None, redis_server.url)
-    limiters = [RateLimiter(learn=lambda each: each, name=name, store=each, clock=clock) for each in stores]
+    limiters = [
+        RateLimiter(learn=lambda each: each, name=name, store=each, clock=clock) for each in stores
+    ]
     for at, call_id, news in script[:1200]:
         clock.advance(max(0, at - clock.now()))
         if isinstance(news, Feedback):

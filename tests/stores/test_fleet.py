@@ -69,7 +69,9 @@ def test_four_processes_take_turns_at_one_slot(shared_store, name):
 def test_a_dead_or_stalled_waiter_delays_others_by_two_seconds_at_most(shared_store, name, fate):
     limiter = RateLimiter(10, 3600, name=name, store=shared_store)
     assert limiter.request("k", cost=5)
-    with processes(WORKER, (name, shared_store, "RateLimiter(10, 3600, **where)", "k", 9, 1, 1)) as (worker,):
+    with processes(
+        WORKER, (name, shared_store, "RateLimiter(10, 3600, **where)", "k", 9, 1, 1)
+    ) as (worker,):
         wait_until(lambda: limiter.retry_after("k"))
         time.sleep(1.7 if fate == signal.SIGKILL else 0)
         assert not limiter.request("k")
@@ -78,7 +80,10 @@ def test_a_dead_or_stalled_waiter_delays_others_by_two_seconds_at_most(shared_st
 
 
 def test_a_higher_priority_is_next_or_next_but_one_behind_a_thousand_calls(shared_store, name):
-    limiter = eval(PACED.format(1), {"RateLimiter": RateLimiter, "where": {"name": name, "store": shared_store}})
+    limiter = eval(
+        PACED.format(1),
+        {"RateLimiter": RateLimiter, "where": {"name": name, "store": shared_store}},
+    )
     with processes(WORKER, *[(name, shared_store, PACED.format(1), "k", 1, 334, 1)] * 3) as workers:
         assert all(each.stdout.readline() for each in workers[:1])
         time.sleep(0.5)
@@ -96,7 +101,9 @@ def test_a_higher_priority_is_next_or_next_but_one_behind_a_thousand_calls(share
 
 def test_a_tenants_three_calls_are_in_within_ten_turns_of_anothers_thousand(shared_store, name):
     nested = f"RateLimiter(within={PACED.format(1)})"
-    limiter = eval(nested, {"RateLimiter": RateLimiter, "where": {"name": name, "store": shared_store}})
+    limiter = eval(
+        nested, {"RateLimiter": RateLimiter, "where": {"name": name, "store": shared_store}}
+    )
 
     async def three():
         await asyncio.gather(*(passes_async(limiter, "small") for _ in range(3)))
@@ -132,7 +139,9 @@ print(*[key for key in random.Random(0).choices(range(12), k=80) if user.allow(k
             assert 0 <= found[level].status(key).rules[0].remaining == limit - keys.count(key)
 
 
-def test_levels_on_different_stores_give_back_what_a_later_one_refuses(shared_store, name, tmp_path):
+def test_levels_on_different_stores_give_back_what_a_later_one_refuses(
+    shared_store, name, tmp_path
+):
     top = RateLimiter(2, 3600, max_in_flight=5)
     middle = RateLimiter(9, 3600, max_in_flight=5, name=name, store=shared_store, within=top)
     low = RateLimiter(Rule(9, 3600), name=name, store=f"sqlite:///{tmp_path}/low.db", within=middle)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import uuid
 
 import pytest
@@ -11,9 +12,12 @@ from servers import RedisServer, free_port
 from support import in_thread, passes, passes_async, until, wait_until
 from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
 
+LEASES = itertools.count(600)  # Equal stores would remember an earlier test's outage.
+
 
 def limiter_on(server, mode, *rule, **options):
-    where = {"name": uuid.uuid4().hex, "store": server.store(timeout=0.4), "on_store_error": mode}
+    store = server.store(timeout=0.4, lease=next(LEASES))
+    where = {"name": uuid.uuid4().hex, "store": store, "on_store_error": mode}
     return RateLimiter(*rule or (3, 3600), **where | options)
 
 
@@ -140,7 +144,9 @@ def test_a_short_outage_locks_no_slot_and_loses_no_refund(own_redis, outage):
         with pytest.raises(StoreUnavailable):
             passes(limiter, "another key")
     elsewhere = RateLimiter(10, 3600, name=limiter.name, store=own_redis.url)
-    wait_until(lambda: not (elsewhere.status().in_flight or elsewhere.status("another key").in_flight))
+    wait_until(
+        lambda: not (elsewhere.status().in_flight or elsewhere.status("another key").in_flight)
+    )
     assert elsewhere.remaining_requests() == 8
 
 
@@ -161,7 +167,9 @@ def test_a_refund_is_made_once_whether_it_or_its_reply_is_lost(own_server, name,
 
 def test_a_take_that_arrives_after_its_cancellation_takes_nothing(own_redis, name):
     with relay_to(own_redis) as relay:
-        limiter = RateLimiter(5, 3600, max_in_flight=1, name=name, store=own_redis.store(relay.port))
+        limiter = RateLimiter(
+            5, 3600, max_in_flight=1, name=name, store=own_redis.store(relay.port)
+        )
         assert passes(limiter, "warm")
         relay.withholds = 1
         with pytest.raises(StoreUnavailable):

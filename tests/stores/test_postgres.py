@@ -38,7 +38,9 @@ def test_eight_processes_make_the_tables_at_once(postgres_server, table):
 def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table):
     postgres_server.query(f"CREATE ROLE {table} LOGIN; CREATE SCHEMA {table}")
     postgres_server.query(f"GRANT USAGE ON SCHEMA {table} TO {table}")
-    store = PostgresStore(postgres_server.url_at(postgres_server.port, table), table=f"{table}.limits")
+    store = PostgresStore(
+        postgres_server.url_at(postgres_server.port, table), table=f"{table}.limits"
+    )
     limiter = RateLimiter(1, 60, name="api", store=store)
     with pytest.raises(StoreUnavailable, match="permission denied") as error:
         limiter.request()
@@ -47,7 +49,8 @@ def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table
 
 
 @pytest.mark.parametrize(
-    ("comment", "message"), [("invoices", "give throttle its own"), ("throttle format 2", "upgrade")]
+    ("comment", "message"),
+    [("invoices", "give throttle its own"), ("throttle format 2", "upgrade")],
 )
 def test_a_table_that_is_not_ours_is_left_untouched(postgres_server, table, comment, message):
     postgres_server.query(f"CREATE TABLE {table} (id int); COMMENT ON TABLE {table} IS '{comment}'")
@@ -59,7 +62,9 @@ def test_a_table_that_is_not_ours_is_left_untouched(postgres_server, table, comm
 def test_behind_pgbouncer_in_transaction_mode(postgres_server, name):
     with pgbouncer(postgres_server) as port:
         stores = [postgres_server.store(port, timeout=5 + number) for number in range(6)]
-        limiters = [RateLimiter(200, 3600, max_in_flight=3, name=name, store=each) for each in stores]
+        limiters = [
+            RateLimiter(200, 3600, max_in_flight=3, name=name, store=each) for each in stores
+        ]
 
         def spend(limiter):
             return sum(passes(limiter, hold=1) and limiter.allow(None) for _ in range(15))
@@ -114,7 +119,9 @@ def test_expired_rows_go_a_few_at_a_time(postgres_server, table, clock):
     for _ in range(160):
         clock.advance(5)
         assert limiter.allow("busy")
-        counts += postgres_server.query(f"SELECT count(*) FROM {table}")[0] if len(counts) < 1 else ()
+        counts += (
+            postgres_server.query(f"SELECT count(*) FROM {table}")[0] if len(counts) < 1 else ()
+        )
     assert counts[0] > 200
     assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(1,)]
 
@@ -130,13 +137,20 @@ def test_a_client_that_stalls_in_a_transaction_is_cut_off(postgres_server, name)
     other = RateLimiter(5, 60, name=name, store=postgres_server.store(timeout=10), clock=lambda: 0)
     assert stalled.request()
     stalls.append(True)
-    assert isinstance(in_thread(stalled.request).exception(), StoreUnavailable)
+    stalling = in_thread(stalled.request)
+    wait_until(lambda: postgres_server.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
     assert other.request()
     stalls.clear()
+    assert isinstance(stalling.exception(), StoreUnavailable)
 
 
 @pytest.mark.parametrize(
-    "url", ["postgresql://u:hunter2@127.0.0.1:port/db", "postgresql://u:hunter2/x@127.0.0.1", "postgres://u:hunter2@h?no=1"]
+    "url",
+    [
+        "postgresql://u:hunter2@127.0.0.1:port/db",
+        "postgresql://u:hunter2/x@127.0.0.1",
+        "postgres://u:hunter2@h?no=1",
+    ],
 )
 def test_a_bad_url_hides_its_password(url):
     with pytest.raises(LimiterRuleInvalidError, match="postgresql://") as error:

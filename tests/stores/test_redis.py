@@ -13,7 +13,7 @@ from redis.retry import Retry
 
 from relay import Relay
 from servers import RedisServer, free_port, program, redis_cluster
-from support import ROOT, Boom, passes, in_thread, passes_async, run, run_python, wait_until
+from support import ROOT, Boom, in_thread, passes, passes_async, run, run_python, wait_until
 from throttle import RateLimiter, Rule, StoreUnavailable
 from throttle.stores import RedisStore
 
@@ -329,17 +329,38 @@ def test_urls_for_sockets_and_tls(tmp_path):
     key, certificate, socket = (str(tmp_path / name) for name in ("key", "cert", "s"))
     subject = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
     files = ["-keyout", key, "-out", certificate]
-    run(program("openssl", package="openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
+    run(
+        program("openssl", package="openssl"),
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        *subject,
+        *files,
+    )
     port = free_port()
     options = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
-    options += ["--tls-auth-clients", "no", "--tls-cluster", "yes", "--tls-ca-cert-file", certificate]
+    options += [
+        "--tls-auth-clients",
+        "no",
+        "--tls-cluster",
+        "yes",
+        "--tls-ca-cert-file",
+        certificate,
+    ]
     options += ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
     with RedisServer(tmp_path, "--unixsocket", socket, *options) as server:
         server.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
         wait_until(lambda: server.client.cluster("INFO")["cluster_state"] == "ok")
         secure = f"://127.0.0.1:{port}?ssl_ca_certs={certificate}"
-        urls = [f"unix://{socket}", *(s + secure for s in ("valkeys", "rediss+cluster", "valkeys+cluster"))]
-        limiters = [RateLimiter(4, 60, name="api", store=RedisStore(url, timeout=5)) for url in urls]
+        urls = [
+            f"unix://{socket}",
+            *(s + secure for s in ("valkeys", "rediss+cluster", "valkeys+cluster")),
+        ]
+        limiters = [
+            RateLimiter(4, 60, name="api", store=RedisStore(url, timeout=5)) for url in urls
+        ]
         assert [limiter.allow("k") for limiter in limiters * 2] == [True] * 4 + [False] * 4
 
 

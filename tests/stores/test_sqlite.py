@@ -169,7 +169,8 @@ def test_old_and_new_processes_share_a_file_that_is_not_the_same_any_more(path, 
     waiter = in_thread(passes, limiter, "k")
     wait_until(lambda: limiter.status("k").waiting)
     if fate == "replaced":
-        assert run_python(newcomer, other := path.with_name("other.db")) == "2\n"
+        other = path.with_name("other.db")
+        assert run_python(newcomer, other) == "2\n"
         other.replace(path)
     else:
         for file in path.parent.iterdir() if "log" in fate else [path]:

@@ -77,12 +77,17 @@ def restored(sample, request, folder):
 
 
 def learner_on(store, clock):
-    reply = Feedback(quotas=[Quota(400, 900, limit=500), Quota(7000, 30, limit=9000, unit="tokens", refills=True)])
+    reply = Feedback(
+        quotas=[
+            Quota(400, 900, limit=500),
+            Quota(7000, 30, limit=9000, unit="tokens", refills=True),
+        ]
+    )
     return RateLimiter(500, 900, learn=lambda _: reply, name="learner", store=store, clock=clock)
 
 
 def fill_what_came_after_format_1(limiter):
-    """Leave a learner, a long log with a refund in it, and too many holds for the account's own record."""
+    """Leave a learner, a long log with a refund in it, and holds in rows of their own."""
     with limiter.permit(cost=9) as first:
         for _ in range(40):
             with limiter.permit(cost=2) as permit:
@@ -94,7 +99,9 @@ def fill_what_came_after_format_1(limiter):
         limiter.permit(hold=50).__enter__()
 
 
-@pytest.mark.parametrize("sample", ["sqlite-1.db", "sqlite-2.db", "redis-1.json", "redis-2.json", "postgres-1.json"])
+@pytest.mark.parametrize(
+    "sample", ["sqlite-1.db", "sqlite-2.db", "redis-1.json", "redis-2.json", "postgres-1.json"]
+)
 def test_a_sample_answers_like_data_written_today(sample, request, tmp_path):
     store = restored(sample, request, tmp_path)
     old_clock, new_clock = FixedClock(1100), FixedClock(1000)
@@ -116,7 +123,10 @@ def test_a_sample_has_what_was_learned(sample, request, tmp_path):
     new_clock.advance(1100 - new_clock.now())
     assert old.status().rules == new.status().rules
     assert old.status().rules[0].remaining == 500 - 4 - 80 - 1 - 12
-    assert [(quota.limit, quota.refills) for quota in old.status().learned.quotas] == [(500, False), (9000, True)]
+    assert [(quota.limit, quota.refills) for quota in old.status().learned.quotas] == [
+        (500, False),
+        (9000, True),
+    ]
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
@@ -136,7 +146,11 @@ def test_the_first_release_and_this_one_never_have_a_quota_each(kind, request, t
             except StoreUnavailable:
                 print("unavailable", flush=True)
     """
-    url = f"sqlite:///{tmp_path}/a.db" if kind == "sqlite" else request.getfixturevalue("own_redis").url
+    url = (
+        f"sqlite:///{tmp_path}/a.db"
+        if kind == "sqlite"
+        else request.getfixturevalue("own_redis").url
+    )
     new, turns = RateLimiter(100, 3600, name=name, store=url), []
     with start_python(script, name, url, folder, cwd=folder) as old:
         assert old.stdout.readline() == "ready\n"

@@ -240,7 +240,9 @@ def test_no_limits_lets_every_call_pass_and_counts_none(make):
     limited = rate_limited(limiter=child, mode="block")(lambda: passes(parent, hold=9))
     parent.pause(None, 60)
     with no_limits(), no_limits():
-        assert all(limited() and in_thread(limited).result() and parent.allow(None) for _ in range(5))
+        assert all(
+            limited() and in_thread(limited).result() and parent.allow(None) for _ in range(5)
+        )
         with pytest.raises(ValueError, match="cost is -1"):
             parent.request(cost=-1)
     assert (parent.remaining_requests(), parent.retry_after()) == (1, 60)

@@ -158,7 +158,7 @@ def rate_limited(
                 decoration.bind(defined)
         elif model is not None:
             # A label is no name: functions that share one must not share a store's accounts.
-            own = options_of(model) | {"store": None}
+            own: dict[str, Any] = options_of(model) | {"store": None}
             track(home, decoration.bind(model if limiter else RateLimiter(name=label, **own)))
         else:
             decoration.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)

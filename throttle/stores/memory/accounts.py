@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NoReturn
 
-from ..._ledger.account import Account, Host, take_together
+from ..._ledger.account import Account, take_together
 from ..._ledger.algorithms import METERS
 from ..._ledger.meter import Meter
+from ..._ledger.room import Host
 from ..._model.charges import Charges
 from ..._model.checks import SECOND
 from ..._model.errors import LimiterRuleInvalidError

@@ -217,7 +217,7 @@ def _without_command(reply: Any) -> Any:
 
 def _has_been_closed(idle_connection: Any) -> bool:
     try:
-        # Asking redis-py takes as long as the script does, so first see if there is anything to ask.
+        # Asking redis-py takes as long as the script does, so see first if there is any need.
         if not select.select([vars(idle_connection)["_sock"]], (), (), 0)[0]:
             return False
     except (TypeError, ValueError):  # It is not connected, or its number is too high to select.

@@ -5,7 +5,8 @@ from importlib.resources import files
 
 _PARTS = (
     *("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket", "shortcut"),
-    *("timers", "holds", "tickets", "belief", "pacer", "learner", "account", "codec", "main"),
+    *("timers", "holds", "tickets", "belief", "pacer", "learner", "room", "account"),
+    *("codec", "main"),
 )
 
 SCRIPT = "".join((files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS)

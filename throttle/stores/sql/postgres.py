@@ -1,25 +1,26 @@
-"""Transactions on PostgreSQL, in two round trips and with no state left on the session."""
+"""The way to PostgreSQL: connections, and making the tables."""
 
 from __future__ import annotations
 
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from typing import Any, TypeVar
 from zlib import crc32
 
 from ..._model.errors import LimiterRuleInvalidError
+from ..._system.threads import Errands
 from ..base import POSTGRES_SCHEMES
 from .driver import SqlDriver
-from .transaction import SCHEMA, StoredAccount, Transaction
+from .transaction import SCHEMA, Transaction
 
 try:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
-    from psycopg.rows import tuple_row
+
+    from .postgres_transaction import PostgresTransaction, spelt
 except ImportError as error:
     raise ImportError(
         "a PostgreSQL store needs the 'postgres' extra: pip install psycopg[binary]", name="psycopg"
@@ -29,16 +30,6 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _FORMAT = "throttle format 1"
-_LOCKS = 1024  # Accounts share this many, since the server's table of locks is small.
-
-# Locks are taken in one order, so nested limits cannot deadlock. A client that stalls with some
-# is cut off. A commit does not wait for the disk: a crash may lose the latest usage.
-_LOCK = """SELECT set_config('synchronous_commit', 'off', true),
-    set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true),
-    pg_advisory_xact_lock(?::int, number) FROM unnest(?::int[]) AS number"""
-_LOAD = """SELECT found.*, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
-    FROM (SELECT) AS always
-    LEFT JOIN (SELECT * FROM {t} WHERE id = ANY(?::bytea[]) FOR UPDATE) AS found ON true"""
 
 
 class _NotConnected(psycopg.OperationalError):
@@ -77,57 +68,11 @@ def _close_all(connections: list[Connection]) -> None:
             connections.pop().close()
 
 
-@lru_cache(maxsize=256)
-def _spelt(statement: str, table: str) -> str:
-    *schema, bare = table.split(".")
-    within = "".join(f'"{name}".' for name in schema)
-    names = {name: f'"{bare}_{name}"' for name in ("expiry", "order", "alerts")}
-    names |= {"t": f'{within}"{bare}"', "parts": f'{within}"{bare}_parts"'}
-    return statement.format(**names, bytes="BYTEA", clustered="").replace("?", "%s")
-
-
-class _PostgresTransaction(Transaction):
-    """Statements are pipelined, so only a read waits for the server."""
-
-    skip_locked = " FOR UPDATE SKIP LOCKED"
-
-    def __init__(self, connection: Connection, table: str, timeout: float) -> None:
-        self._connection = connection
-        self._table = table
-        self._milliseconds = str(math.ceil(timeout * 1000))
-        self._batch: list[tuple[str, Sequence[Any]]] = []
-
-    def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
-        numbers = ",".join(map(str, sorted({crc32(each) % _LOCKS for each in ids})))
-        space = crc32(self._table.rpartition(".")[2].encode()) >> 1
-        self.write(_LOCK, [(self._milliseconds, self._milliseconds, space, f"{{{numbers}}}")])
-        rows = self.read(_LOAD, (list(ids),))
-        return [row[:4] for row in rows if row[0] is not None], max(row[4] for row in rows)
-
-    def read(self, statement: str, values: Sequence[Any]) -> list[Any]:
-        self.write(statement, [values])
-        return self.send().fetchall()
-
-    def write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._batch += [(_spelt(statement, self._table), values) for values in rows]
-
-    def send(self) -> psycopg.Cursor[Any]:
-        """Send the statements so far, and return the cursor of the last."""
-        batch, self._batch = self._batch, []
-        cursor = psycopg.Cursor(self._connection, row_factory=tuple_row)
-        with self._connection.pipeline():
-            for statement, values in batch:
-                # A statement prepared on a session would be lost behind PgBouncer.
-                cursor.execute(statement, values or None, prepare=False)
-        return cursor
-
-
 class PostgresDriver(SqlDriver):
     """Keeps a few connections of its own, or borrows them from a pool."""
 
     errors = (psycopg.Error, OSError)
     corrupt = psycopg.DataError
-    timed_out = psycopg.OperationalError  # libpq has no timeout for a reply.
 
     def __init__(self, url_or_pool: Any, table: str, timeout: float, lease: int) -> None:
         super().__init__(timeout, lease)
@@ -151,7 +96,7 @@ class PostgresDriver(SqlDriver):
         spare_tries = len(self._idle) if isinstance(self._source, str) else self._source.max_size
         while True:
             with self._connection() as connection:
-                sql = _PostgresTransaction(connection, self._table, self.timeout)
+                sql = PostgresTransaction(connection, self._table, self.timeout)
                 is_committing = False
                 try:
                     if not self._has_tables:
@@ -181,12 +126,9 @@ class PostgresDriver(SqlDriver):
         source = self._source
         if not isinstance(source, str) and not self._has_forked:
             borrowed = source.getconn(self.timeout)
-            autocommit, borrowed.autocommit = borrowed.autocommit, True
             try:
                 yield borrowed
             finally:
-                if not borrowed.closed:
-                    borrowed.autocommit = autocommit
                 source.putconn(borrowed)
             return
         connection = self._own_connection()
@@ -197,23 +139,28 @@ class PostgresDriver(SqlDriver):
                 self._idle.append(connection)
 
     def _own_connection(self) -> Connection:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            source = self._source
+        while True:
+            with suppress(IndexError):
+                return self._idle.pop()
+            # libpq's own timeout is two seconds at least, and leaves out looking up the host.
+            Errands(self.timeout, _NotConnected).run(self._connect)
+
+    def _connect(self) -> None:
+        source = self._source
         url, options = (source, {}) if isinstance(source, str) else (source.conninfo, source.kwargs)
-        ours = {"autocommit": True, "connect_timeout": math.ceil(self.timeout)}
+        ours = {"client_encoding": "utf8", "connect_timeout": math.ceil(self.timeout)}
         try:
-            return psycopg.connect(url, **{**(options or {}), **ours, "client_encoding": "utf8"})
+            connection = psycopg.connect(url, **(options or {}) | ours)
         except psycopg.OperationalError as error:
             raise _NotConnected(*error.args) from error
+        self._idle.append(connection)
 
-    def _prepare(self, sql: _PostgresTransaction) -> None:
+    def _prepare(self, sql: PostgresTransaction) -> None:
         """Make the tables, unless they are there."""
         look = (
             "SELECT found IS NOT NULL, obj_description(found, 'pg_class') FROM to_regclass(?) found"
         )
-        name = [_spelt("{t}", self._table)]
+        name = [spelt("{t}", self._table)]
         schema = [*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'"]
         ((exists, comment),) = sql.read(look, name)
         if not exists:
@@ -231,7 +178,7 @@ class PostgresDriver(SqlDriver):
                 psycopg.errors.InvalidSchemaName,
             ) as error:
                 grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON {t}, {parts} TO <this role>"
-                script = "".join(f"\n{_spelt(each, self._table)};" for each in [*schema, grant])
+                script = "".join(f"\n{spelt(each, self._table)};" for each in [*schema, grant])
                 reason = error.diag.message_primary
                 mend = f"Have a role that may create tables run:{script}"
                 raise type(error)(f"{reason}. {mend}") from error

@@ -92,7 +92,7 @@ class RowTimers(Timers):
         return timer
 
     def latest(self) -> int:
-        return self._latest
+        return int(self._latest)
 
     def clear(self) -> None:
         self.count, self.changed, self.is_cleared = 0, {}, True

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._ledger.account import Account, Host
+from ..._ledger.account import Account
 from ..._ledger.codec import decode, decode_meter, encode, encode_meter
+from ..._ledger.room import Host
 from ..._ledger.tickets import Tickets
 from ..._model.charges import Charges
 from ..._model.checks import MAX_WAIT

@@ -1,15 +1,3 @@
--- An account has `meters` by rate id and, when in use: `timers`, `held`, `pause`, `epoch`,
--- `tickets` and `learner`. A take's `items` are {amount, unit, main rate, burst rate if any}.
--- A refusal is {wait, the number of the rule to blame, blocker, recheck}.
-
-local function charged(meter, rate, at, amount)
-  local algorithm = use[rate[ALGORITHM]]
-  meter = meter or algorithm.new(rate, at)
-  algorithm.charge(meter, rate, at, amount)
-  meter.rate = rate
-  return meter
-end
-
 local function charge(rate, at, amount, refundable)
   local meter = charged(account.meters[rate[ID]], rate, at, amount)
   account.meters[rate[ID]] = meter
@@ -44,99 +32,6 @@ local function advance()
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.tickets.expire() end
   if account.learner and not use.learner.advance(account.learner) then account.learner = nil end
-end
-
-local function copy_of(meter)
-  return cmsgpack.unpack(cmsgpack.pack(meter))
-end
-
-local function meter_for(rate, take, looks_only)
-  local meter = account.meters[rate[ID]]
-  if not (meter and meter.marks) or meter.rate[COUNT] == rate[COUNT] then return meter end
-  local since = now - take.rules_age
-  meter = charged(copy_of(meter), rate, since >= meter.stamp and since or now, 0)
-  if not looks_only then account.meters[rate[ID]], hash.is_changed = meter, true end
-  return meter
-end
-
-local function wait_for(rate, take, amount, others, looks_only)
-  if amount > rate[SIZE] then return MAX_WAIT, TIME end
-  if amount + others > rate[SIZE] then return wait_for(rate, take, rate[SIZE], 0, looks_only), LINE end
-  local algorithm, meter = use[rate[ALGORITHM]], meter_for(rate, take, looks_only)
-  local held = account.held and account.held[rate[ID]]
-  local need, at = amount + others + (held and held.total or 0), now
-  if need <= rate[SIZE] then
-    return meter and min(algorithm.wait(meter, rate, now, need), MAX_WAIT) or 0, TIME
-  end
-
-  meter = meter and not meter.tail and copy_of(meter) or nil
-  if held.running > 0 then meter, need = charged(meter, rate, now, held.running), need - held.running end
-  if need > rate[SIZE] then
-    for hold in use.timers.in_order('hold') do
-      local part = not hold[ABOUT][1] and hold[ABOUT][2][rate[ID]] or 0
-      if part > 0 then
-        at = hold[ENDS]
-        meter, need = charged(meter, rate, at, part), need - part
-        if need <= rate[SIZE] then break end
-      end
-    end
-  end
-  local wait = min(at - now + algorithm.wait(meter, rate, at, need), MAX_WAIT)
-  return wait, held.running > 0 and RUNNING_CALLS or TIME
-end
-
--- Returns a refusal or false, and which of each item's rates would pay.
-local function fit(take, ahead, slots_ahead, looks_only)
-  local longest = account.pause and account.pause.ends - now or 0
-  local blamed, worst, recheck, payers = 0, TIME, 0, {}
-  for rule, item in ipairs(take.items) do
-    local amount, others, wait, blocker = item[1], ahead[item[2]] or 0, 0, TIME
-    payers[rule] = 3
-    if not take.exempt then
-      wait, blocker = wait_for(item[3], take, amount, others, looks_only)
-      if item[4] and amount > 0 and (wait > 0 or blocker > 0) then
-        local burst_wait, burst_blocker = wait_for(item[4], take, amount, others, looks_only)
-        if burst_wait < wait or (burst_wait == wait and burst_blocker < blocker) then
-          wait, blocker, payers[rule] = burst_wait, burst_blocker, 4
-        end
-      end
-    end
-    worst = max(worst, blocker)
-    if wait > longest then longest, blamed = wait, rule end
-  end
-  if account.learner and take.learns and not take.exempt then
-    local wait = use.learner.wait(account.learner, take.costs, ahead)
-    if wait > longest then
-      longest, blamed = wait, 0
-      if count_of('flight') > 0 then worst = max(worst, RUNNING_CALLS) end
-    end
-  end
-  if take.max_in_flight > 0 and count_of('slot') + slots_ahead >= take.max_in_flight then
-    worst, recheck = SLOT, count_of('slot') > 0 and max(1, use.timers.span('slot') - now) or 0
-  end
-  return (longest > 0 or worst > 0) and { longest, blamed, worst, recheck }, payers
-end
-
-local function judge(take, looks_only)
-  local refusal, payers = fit(take, NONE, 0, looks_only)
-  local better = account.tickets and take.role ~= SKIPS and use.tickets.ahead_of(take) or NONE
-  if refusal or not (better[1] or take.ahead) then return refusal, payers end
-
-  local ahead, slots, is_barred = {}, take.slots_ahead, false
-  for unit, cost in pairs(take.ahead or NONE) do ahead[unit] = cost end
-  for _, ticket in ipairs(better) do
-    for unit, cost in pairs(ticket.costs) do ahead[unit] = (ahead[unit] or 0) + cost end
-    slots, is_barred = slots + ticket.slots, is_barred or use.tickets.bars(ticket, take)
-  end
-  refusal, payers = fit(take, ahead, slots, looks_only)
-  if not refusal and not is_barred then return false, payers end
-  local recheck = 0
-  if better[1] and not looks_only then
-    use.tickets.alert(better)
-    recheck = MAX_WAIT
-    for _, ticket in ipairs(better) do recheck = min(recheck, ticket.expires - now) end
-  end
-  return { refusal and refusal[1] or 0, refusal and refusal[2] or 0, LINE, recheck }
 end
 
 local function refuse(take, refusal)
@@ -183,7 +78,9 @@ local function rewind()
   for _, meter in pairs(account.meters) do use[meter.rate[ALGORITHM]].rewind(meter) end
   for kind in pairs(account.timers or NONE) do use.timers.rewind(kind) end
   local pause = account.pause
-  if pause and pause.since > now then pause.since, pause.ends = now, now + pause.ends - pause.since end
+  if pause and pause.since > now then
+    pause.since, pause.ends = now, now + pause.ends - pause.since
+  end
   if account.tickets then use.tickets.alert(account.tickets) end
   if account.learner then use.learner.rewind(account.learner) end
   account.epoch, account.tickets, hash.is_changed = nil, nil, true
@@ -194,7 +91,9 @@ local function expiry()
   for _, meter in pairs(account.meters) do
     latest = max(latest, use[meter.rate[ALGORITHM]].expiry(meter))
   end
-  for kind in pairs(account.timers or NONE) do latest = max(latest, select(3, use.timers.span(kind))) end
+  for kind in pairs(account.timers or NONE) do
+    latest = max(latest, select(3, use.timers.span(kind)))
+  end
   for _, ticket in ipairs(account.tickets or NONE) do latest = max(latest, ticket.expires) end
   if account.learner then latest = max(latest, use.learner.expiry(account.learner)) end
   for id, held in pairs(count_of('hold') > 0 and account.held or NONE) do
@@ -202,7 +101,8 @@ local function expiry()
     local algorithm, windows = use[rate[ALGORITHM]], rate[BOUNDARIES] and 2 or 1
     local landed = max(select(3, use.timers.span('hold')), meter and algorithm.expiry(meter) or now)
     if rate[ALGORITHM] == 'token_bucket' then
-      windows = windows + floor((held.total + (meter and algorithm.used(meter, now) or 0)) / rate[COUNT])
+      local used = meter and algorithm.used(meter, now) or 0
+      windows = windows + floor((held.total + used) / rate[COUNT])
     end
     latest = max(latest, landed + windows * rate[WINDOW])
   end
@@ -273,7 +173,8 @@ function builders.operations()
       for role = 3, #item do
         local rate = item[role]
         local meter, held = meter_for(rate, take, true), account.held and account.held[rate[ID]]
-        local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0) + (held and held.total or 0)
+        local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0)
+          + (held and held.total or 0)
         remaining = remaining + max(0, rate[SIZE] - used)
         reset_after = max(reset_after, (wait_for(rate, take, rate[SIZE], 0, true)))
       end

@@ -1,7 +1,8 @@
 -- Loading an account of either format, and writing answers.
 
 local function upgrade(old)
-  account = { at = old.at, meters = old.meters, serial = old.serial, pause = old.pause, epoch = old.epoch }
+  account = { at = old.at, meters = old.meters, serial = old.serial }
+  account.pause, account.epoch = old.pause, old.epoch
   for _, meter in pairs(old.meters) do
     meter.rate, meter.quota = meter.quota, nil
     if meter.tail then meter.tail = with_lifts(meter.tail) end
@@ -43,7 +44,9 @@ local function to_json(value)
     for at = 1, #value do parts[at] = to_json(value[at]) end
     return '[' .. table.concat(parts, ',') .. ']'
   end
-  for name, each in pairs(value) do table.insert(parts, cjson.encode(name) .. ':' .. to_json(each)) end
+  for name, each in pairs(value) do
+    table.insert(parts, cjson.encode(name) .. ':' .. to_json(each))
+  end
   return '{' .. table.concat(parts, ',') .. '}'
 end
 

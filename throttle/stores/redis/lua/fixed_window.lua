@@ -35,7 +35,9 @@ function builders.fixed_window()
   end
 
   function fixed.rewind(meter)
-    if meter.opened > now then meter.opened, meter.closes = now, now + meter.closes - meter.opened end
+    if meter.opened > now then
+      meter.opened, meter.closes = now, now + meter.closes - meter.opened
+    end
   end
 
   return fixed

@@ -83,7 +83,9 @@ function builders.learner()
     end
     for _, b in ipairs(unmentioned) do
       b.least = b.least - belief.cost_of(b, reply.costs, 1)
-      if reply.left_at < b.reset_at and #l.beliefs < MOST_BELIEFS then table.insert(l.beliefs, b) end
+      if reply.left_at < b.reset_at and #l.beliefs < MOST_BELIEFS then
+        table.insert(l.beliefs, b)
+      end
     end
     local p, number = l.pacer, reply.sent_then[CALLS]
     if reply.is_refusal then

@@ -17,7 +17,9 @@ local request = cjson.decode(ARGV[1])
 local sender, may_repeat, valid, all_charges = request[2], request[4], request[6], request[7]
 owner, lease = request[1], request[3]
 
-if valid and (server_time < valid[1] or server_time >= valid[2]) then return to_json(server_time) end
+if valid and (server_time < valid[1] or server_time >= valid[2]) then
+  return to_json(server_time)
+end
 
 local hashes = {}
 
@@ -111,7 +113,8 @@ end
 local reply, undelivered = { false }, {}
 for at = 8, #request do
   local succeeded, outcome = pcall(outcome_of, request[at])
-  reply[at - 6] = succeeded and outcome or cjson.encode(type(outcome) == 'table' and outcome.err or outcome)
+  reply[at - 6] = succeeded and outcome
+    or cjson.encode(type(outcome) == 'table' and outcome.err or outcome)
 end
 
 for _, each in pairs(hashes) do

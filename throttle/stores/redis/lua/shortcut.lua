@@ -1,6 +1,7 @@
 -- A lone call with no end, on an account that is one bare meter, needs none of what follows this
 -- file, and is spared the cost of defining it. Its request has more arguments: ARGV[2] is the
--- amount, ARGV[3] the rate, and ARGV[4] the time, unless that is the server's. The reply is the wait.
+-- amount, ARGV[3] the rate, and ARGV[4] the time, unless that is the server's.
+-- The reply is the wait.
 
 if ARGV[2] then
   local amount, rate = tonumber(ARGV[2]), cjson.decode(ARGV[3])
@@ -14,7 +15,8 @@ if ARGV[2] then
     and not (account.timers or account.pause or account.tickets or account.learner)
   then
     local id, meter = next(account.meters)
-    if not id or (id == rate[ID] and meter.rate[COUNT] == rate[COUNT] and not next(account.meters, id)) then
+    local is_same = id == rate[ID] and meter.rate[COUNT] == rate[COUNT]
+    if not id or (is_same and not next(account.meters, id)) then
       hash = { key = KEYS[1], loaded = {}, changed = {}, has_clock = ARGV[4] }
       local algorithm = use[rate[ALGORITHM]]
       meter = meter or algorithm.new(rate, now)

@@ -17,7 +17,8 @@ local function store(expiry)
   account.at = now
   -- The first write is one that a full server refuses, so that it refuses the batch whole.
   redis.call('HSET', key, 'account', cmsgpack.pack(FORMAT, account))
-  redis.call('PEXPIRE', key, ceil(lifetime / 1000) + 1 + (hash.has_clock and INJECTED_CLOCK_TTL or 0))
+  local spare = hash.has_clock and INJECTED_CLOCK_TTL or 0
+  redis.call('PEXPIRE', key, ceil(lifetime / 1000) + 1 + spare)
   for name in pairs(hash.changed) do
     local value = hash.loaded[name]
     if value then

@@ -112,7 +112,8 @@ function builders.timers()
       end
     end
     for _, list in ipairs(account.timers[kind].lists) do
-      list.soonest, list.latest = min(list.soonest, now + list.length), min(list.latest, now + list.length)
+      list.soonest = min(list.soonest, now + list.length)
+      list.latest = min(list.latest, now + list.length)
     end
   end
 

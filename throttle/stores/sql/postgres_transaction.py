@@ -1,0 +1,113 @@
+"""One transaction on PostgreSQL, in two round trips and with no state left on the session.
+
+It drives libpq's pipeline itself. psycopg's own has no timeout, and takes twice the time.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import selectors
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any
+from zlib import crc32
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.errors import error_from_result
+from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.pq.abc import PGresult
+
+from ..._system.clock import real_seconds
+from .transaction import StoredAccount, Transaction, marks
+
+_LOCKS = 1024  # Accounts share this many, since the server's table of locks is small.
+
+# Locks are taken in one order, so nested limits cannot deadlock. A client that stalls with some
+# is cut off. A commit does not wait for the disk: a crash may lose the latest usage.
+_LOCK = """SELECT set_config('synchronous_commit', 'off', true),
+    set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true),
+    pg_advisory_xact_lock(?::int, number) FROM unnest(?::int[]) AS number"""
+_LOAD = """SELECT found.*, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
+    FROM (SELECT) AS always
+    LEFT JOIN (SELECT * FROM {t} WHERE id IN (%s) FOR UPDATE) AS found ON true"""
+
+
+@lru_cache(maxsize=256)
+def spelt(statement: str, table: str) -> str:
+    """Return a statement in PostgreSQL's dialect. `table` has been checked."""
+    *schema, bare = table.split(".")
+    within = "".join(f'"{name}".' for name in schema)
+    names = {name: f'"{bare}_{name}"' for name in ("expiry", "order", "alerts")}
+    names |= {"t": f'{within}"{bare}"', "parts": f'{within}"{bare}_parts"'}
+    numbers, filled = count(1), statement.format(**names, bytes="BYTEA", clustered="")
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", filled)
+
+
+class PostgresTransaction(Transaction):
+    """Only a read, or `send`, waits for the server, and for `timeout` seconds at most."""
+
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+
+    def __init__(self, connection: psycopg.Connection[Any], table: str, timeout: float) -> None:
+        self._link = connection.pgconn
+        self._rows = Transformer(connection)
+        self._table = table
+        self._timeout = timeout
+        self._batch: list[tuple[str, Sequence[Any]]] = []
+
+    def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
+        numbers = ",".join(map(str, sorted({crc32(each) % _LOCKS for each in ids})))
+        space = crc32(self._table.rpartition(".")[2].encode()) >> 1
+        milliseconds = math.ceil(self._timeout * 1000)
+        self.write(_LOCK, [(milliseconds, milliseconds, space, f"{{{numbers}}}")])
+        rows = self.read(_LOAD % marks(ids), ids)
+        return [row[:4] for row in rows if row[0] is not None], max(row[4] for row in rows)
+
+    def read(self, statement: str, values: Sequence[Any]) -> list[Any]:
+        self.write(statement, [values])
+        self._rows.set_pgresult(result := self.send())
+        return self._rows.load_rows(0, result.ntuples, tuple)
+
+    def write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._batch += [(spelt(statement, self._table), values) for values in rows]
+
+    def send(self) -> PGresult:
+        """Send the statements so far, and return the result of the last."""
+        link, encoding, batch, self._batch = self._link, self._rows.encoding, self._batch, []
+        link.enter_pipeline_mode()
+        for statement, values in batch:
+            # A statement prepared on a session would be lost behind PgBouncer.
+            is_binary = [type(each) is bytes for each in values]
+            encoded = [
+                each if each is None or type(each) is bytes else str(each).encode(encoding)
+                for each in values
+            ]
+            link.send_query_params(statement.encode(), encoded, param_formats=is_binary)
+        link.pipeline_sync()
+        results = self._results()
+        link.exit_pipeline_mode()
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise error_from_result(result, encoding)
+        return results[-1]
+
+    def _results(self) -> list[PGresult]:
+        link, deadline = self._link, real_seconds() + self._timeout
+        results: list[PGresult] = []
+        with selectors.DefaultSelector() as selector:
+            selector.register(link.socket, selectors.EVENT_READ)
+            while link.status == ConnStatus.OK:
+                if (is_sending := link.flush()) or link.is_busy():
+                    events = selectors.EVENT_READ | selectors.EVENT_WRITE * is_sending
+                    selector.modify(link.socket, events)
+                    if not selector.select(deadline - real_seconds()):
+                        raise psycopg.OperationalError(f"no answer in {self._timeout} s")
+                    link.consume_input()
+                elif result := link.get_result():
+                    if result.status == ExecStatus.PIPELINE_SYNC:
+                        return results
+                    results.append(result)
+        raise psycopg.OperationalError("the connection was lost")
