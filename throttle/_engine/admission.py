@@ -68,6 +68,16 @@ class Admission:
         level.take = take = Take(charges, call_id, hold, slots, refundable, reports, standing)
         return take
 
+    def ask_at_once(self) -> Refusal | None:
+        """Do as `ask`, for a call with one level, in memory."""
+        level = self.levels[0]
+        verdict = level.issuer.apply(level.key, self.take_for(level, PASSING_BY))
+        if type(verdict) is Refusal:
+            self.refusal, level.take = verdict, None
+            return verdict
+        level.receipt = verdict
+        return None
+
     async def ask(
         self, standings: Sequence[Standing], once_sent: Callable[[], None] | None = None
     ) -> Refusal | None:

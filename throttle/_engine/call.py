@@ -15,7 +15,6 @@ from .._model.operations import (
     FAILED,
     JOINS,
     PASSES_BY,
-    PASSING_BY,
     RETURNED,
     RUNNING,
     Operation,
@@ -76,11 +75,8 @@ class Call(Admission):
             return False
         if level.policy.max_in_flight:
             self._find_enclosing(level)
-        verdict = level.issuer.apply(level.key, self.take_for(level, PASSING_BY))
-        if type(verdict) is Refusal:
-            self.refusal, level.take = verdict, None
+        if self.ask_at_once():
             return False
-        level.receipt = verdict
         self._enter()
         return True
 
@@ -101,7 +97,8 @@ class Call(Admission):
         if not (is_refused or terms.blocks):
             is_refused = await self.pass_by() is not None
         elif terms.blocks:
-            is_refused = is_refused or any(level.key in level.home.lines for level in levels)
+            for level in levels:
+                is_refused = is_refused or level.key in level.home.lines
             if not is_refused:
                 role = JOINS if self.is_remote else PASSES_BY
                 is_refused = (

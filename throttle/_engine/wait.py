@@ -9,7 +9,7 @@ from functools import partial
 from .._model.checks import SECOND
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
-from .._model.operations import JOINS, LEADS, LINE, RUNNING_CALLS, SLOT, Refusal, Standing
+from .._model.operations import JOINS, LEADS, LINE, PASSING_BY, RUNNING_CALLS, SLOT, Refusal, Standing
 from .._system.clock import real_seconds
 from .._system.locks import clean_up_elsewhere
 from .._system.sleepers import new_sleeper, running_loop
@@ -70,8 +70,8 @@ class Wait:
                 if call.order < call.levels[0].core.cancelled_before:
                     return call.hint_behind(*self._furthest_line())
                 if lines.check_in(place):
-                    once_sent = partial(lines.note_sent, place) if call.is_remote else None
-                    refusal = await call.ask(self._standings(now), once_sent)
+                    is_simple = len(call.levels) == 1 and not call.is_remote
+                    refusal = call.ask_at_once() if is_simple else await self._ask(now)
                     has_passed = refusal is None
                     if refusal is None or not await self._lead(refusal, now):
                         return refusal and call.refusal
@@ -100,10 +100,10 @@ class Wait:
         for level in self.call.levels if self.is_watching else ():
             level.home.accounts.unwatch(level.key, self.place.sleeper)
 
-    def _standings(self, now: int) -> list[Standing]:
+    async def _ask(self, now: int) -> Refusal | None:
         call, place = self.call, self.place
         if not call.is_remote:
-            return [Standing()] * len(call.levels)
+            return await call.ask([PASSING_BY] * len(call.levels))
         if not self.is_watching:  # Before asking, or an alert could come in between.
             self.is_watching = True
             for level in call.levels:
@@ -115,7 +115,8 @@ class Wait:
             waited = 0 if stop.lane[2] else now - self.began
             standings[stop.level] = Standing(role, call.priority, waited)
         joining = Standing(JOINS, call.priority)
-        return [standings.get(level, joining) for level in range(len(call.levels))]
+        in_order = [standings.get(level, joining) for level in range(len(call.levels))]
+        return await call.ask(in_order, partial(lines.note_sent, place))
 
     def _furthest_line(self) -> tuple[Line, int]:
         path = self.place.path[:]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any, TypeGuard, NoReturn
 
 from ..._ledger.account import Account, take_together
 from ..._ledger.algorithms import METERS
@@ -147,9 +147,11 @@ class MemoryAccounts(Accounts, Guarded):
 
     def apply(self, key: Hashable, operation: Operation) -> Any:
         with self.lock:
+            account = self._records.recent.get(key)
+            if type(account) is not Account and _is_plain(operation, account):
+                return self.take(key, operation.charges)
             read = time.monotonic_ns
             now = read() // 1000 if read is self._timeline.native else self._timeline.now()
-            account = self._records.recent.get(key)
             if type(account) is Account:
                 account.advance(now)
             elif type(operation) is Peek:
@@ -281,6 +283,13 @@ def apply_in_memory(parts: Sequence[Any]) -> list[Any]:
 
 def _refusal(meter: Meter, charges: Charges, now: int) -> Refusal:
     return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+
+
+def _is_plain(operation: Operation, record: Record | None) -> TypeGuard[Take]:
+    """Say whether it is a take that the key's bare meter can decide."""
+    if type(operation) is not Take or operation.call_id or operation.standing.ahead:
+        return False
+    return record is not None and record.rate is operation.charges.sole
 
 
 def _as_account(record: Meter | Account | None, host: Host, now: int) -> Account:
