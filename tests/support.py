@@ -11,10 +11,15 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from throttle.stores import PostgresStore, RedisStore, SQLiteStore
 
 ROOT = Path(__file__).parent.parent
 ALGORITHMS = ["sliding_window", "token_bucket", "fixed_window"]
+
+every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
+both_windows = pytest.mark.parametrize("algorithm", ["sliding_window", "fixed_window"])
 
 
 def real_time(_read=time.monotonic):
@@ -139,3 +144,15 @@ def processes(code, *argument_lists):
         for each in started:
             print(file=each.stdin, flush=True)
         yield started
+
+
+def play(limiter, clock, timeline):
+    """Each row is a time, a key, and the wait that each request is told (0 if allowed)."""
+    for moment, key, waits in timeline:
+        clock.advance(moment - clock.now())
+        decisions = [limiter.request(key) for _ in waits]
+        assert [0 if each else each.retry_after for each in decisions] == waits, (moment, key)
+
+
+def remaining(limiter, key=None, **options):
+    return [rule.remaining for rule in limiter.status(key, **options).rules]

@@ -1,6 +1,7 @@
 import re
 from contextlib import nullcontext
 
+import psycopg  # noqa: F401  (Its C extension cannot be loaded while time is frozen.)
 import pytest
 
 import throttle

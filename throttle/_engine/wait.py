@@ -9,7 +9,16 @@ from functools import partial
 from .._model.checks import SECOND
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
-from .._model.operations import JOINS, LEADS, LINE, PASSING_BY, RUNNING_CALLS, SLOT, Refusal, Standing
+from .._model.operations import (
+    JOINS,
+    LEADS,
+    LINE,
+    PASSING_BY,
+    RUNNING_CALLS,
+    SLOT,
+    Refusal,
+    Standing,
+)
 from .._system.clock import real_seconds
 from .._system.locks import clean_up_elsewhere
 from .._system.sleepers import new_sleeper, running_loop

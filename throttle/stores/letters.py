@@ -142,7 +142,7 @@ class Driver(ABC):
 
     errors: tuple[type[Exception], ...]  # those that mean the store has failed
     timed_out: type[Exception] | None = None  # to raise, if its I/O can outlast the timeout
-    batch_size = 1000
+    batch_size = 500  # With more callers, those of one batch run while the next is on its way.
 
     def __init__(self, timeout: float, lease: int) -> None:
         self.timeout = timeout

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, TypeGuard, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 from ..._ledger.account import Account, take_together
 from ..._ledger.algorithms import METERS

@@ -1,72 +1,13 @@
-"""What every store must do, through the sync and the async methods alike."""
+"""Rules, keys, pauses and waits."""
 
-import asyncio
 import enum
-import random
-import sys
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime, timedelta
-from zoneinfo import ZoneInfo
+from datetime import timedelta
 
 import pytest
 
-from support import ALGORITHMS, Boom
+from support import both_windows, every_algorithm, play, remaining
 from throttle import Allowed, RateLimitExceeded, Rejected, Rule
-
-every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
-both_windows = pytest.mark.parametrize("algorithm", ["sliding_window", "fixed_window"])
-
-
-class ThroughAsync:
-    """A limiter whose sync methods run the async ones."""
-
-    def __init__(self, limiter, runner):
-        self.limiter, self._run = limiter, runner.run
-
-    def __getattr__(self, name):
-        if name not in ("request", "status", "pause"):
-            return getattr(self.limiter, name)
-        method = getattr(self.limiter, f"{name}_async")
-        return lambda *args, **options: self._run(method(*args, **options))
-
-    @contextmanager
-    def permit(self, *args, **options):
-        permit = self._run(self.limiter.permit(*args, **options).__aenter__())
-        try:
-            yield permit
-        finally:
-            self._run(permit.__aexit__(*sys.exc_info()))
-
-
-@pytest.fixture(params=["sync", "async"])
-def make(request, make):
-    if request.param == "sync":
-        yield make
-        return
-    with asyncio.Runner() as runner:
-
-        def through_async(*rule, within=None, **options):
-            parent, *key = within if isinstance(within, tuple) else (within,)
-            parent = parent and parent.limiter
-            return ThroughAsync(
-                make(*rule, within=(parent, *key) if key else parent, **options), runner
-            )
-
-        yield through_async
-
-
-def play(limiter, clock, timeline):
-    """Each row is a time, a key, and the wait that each request is told (0 if allowed)."""
-    for moment, key, waits in timeline:
-        clock.advance(moment - clock.now())
-        decisions = [limiter.request(key) for _ in waits]
-        assert [0 if each else each.retry_after for each in decisions] == waits, (moment, key)
-
-
-def remaining(limiter, key=None, **options):
-    return [rule.remaining for rule in limiter.status(key, **options).rules]
-
 
 FILLED = (0, "alice", [0, 0, 0])
 ONE_A_SECOND = [(0, "alice", [0]), (1, "alice", [0]), (2, "alice", [0]), (3, "alice", [7])]
@@ -255,76 +196,6 @@ def test_a_max_wait_of_zero_passes_when_there_is_room(make):
         assert remaining(limiter) == [0]
 
 
-@every_algorithm
-@pytest.mark.parametrize(("runs_for", "free_at"), [(0.5, 10.5), (2, 12), (7, 12)])
-def test_a_held_call_is_charged_on_return_or_when_its_hold_ends(
-    make, clock, algorithm, runs_for, free_at
-):
-    limiter = make(1, 10, algorithm=algorithm)
-    with limiter.permit(hold=2):
-        assert remaining(limiter) == [0]
-        clock.advance(runs_for)
-        assert not limiter.request()
-    assert clock.now() + limiter.retry_after() == free_at
-
-
-@every_algorithm
-def test_a_failed_call_is_held_for_the_whole_time(make, clock, algorithm):
-    limiter = make(1, 10, algorithm=algorithm)
-    with pytest.raises(Boom), limiter.permit(hold=2):
-        raise Boom
-    play(limiter, clock, [(0, None, [12]), (11.999999, None, [1e-6]), (12, None, [0])])
-
-
-@every_algorithm
-@pytest.mark.parametrize("hold", [0, 5])
-def test_a_refund_gives_back_what_was_not_used(make, algorithm, hold):
-    limiter = make(rules=[Rule(5, 60), Rule(1000, 60, algorithm=algorithm, unit="tokens")])
-    with limiter.permit(cost={"tokens": 400}, hold=hold) as permit:
-        assert remaining(limiter) == [4, 600]
-        permit.settle({"tokens": 300})
-        permit.settle({"tokens": 150})
-    assert remaining(limiter) == [4, 850]
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "wait"), [("sliding_window", 10), ("token_bucket", 16), ("fixed_window", 10)]
-)
-def test_an_overrun_is_debt(make, algorithm, wait):
-    limiter = make(10, 10, algorithm=algorithm)
-    with limiter.permit(cost=5) as permit:
-        permit.settle(25)
-    assert (remaining(limiter), limiter.retry_after()) == ([0], wait)
-
-
-def test_a_wait_is_reported_as_at_most_a_hundred_years(make):
-    limiter = make(1, 60, algorithm="token_bucket")
-    with limiter.permit(cost=0) as permit:
-        pass
-    permit.settle(10**12)
-    assert limiter.request().retry_after == limiter.retry_after() == 36_500 * 86_400
-
-
-@every_algorithm
-@pytest.mark.parametrize("forget", ["time", "reset"])
-def test_a_late_refund_takes_nothing_from_other_calls(make, clock, algorithm, forget):
-    limiter = make(10, 10, algorithm=algorithm)
-    with limiter.permit(cost=8) as permit:
-        clock.advance(10) if forget == "time" else limiter.reset(None)
-        assert limiter.request(cost=9)
-        permit.settle(0)
-    assert remaining(limiter) == [1]
-
-
-def test_a_refund_goes_to_the_quota_that_paid(make):
-    limiter = make(5, 10, burst=Rule(4, 60))
-    limiter.request(cost=5)
-    with limiter.permit(cost=4) as permit:
-        permit.settle(1)
-    assert limiter.request(cost=4).retry_after == 10
-    assert limiter.request(cost=3)
-
-
 def test_a_long_log_answers_exactly(make, clock):
     limiter = make(300, 1000)
     for _ in range(300):
@@ -333,24 +204,6 @@ def test_a_long_log_answers_exactly(make, clock):
     assert [limiter.retry_after(cost=cost) for cost in (1, 150, 300)] == [700, 849, 999]
     clock.advance(900)
     assert remaining(limiter) == [201]
-
-
-def test_a_refund_deep_in_a_long_log(make, clock):
-    limiter = make(200, 1000)
-    limiter.request(cost=3)
-    clock.advance(1)
-    with limiter.permit(cost=50) as permit:
-        for _ in range(100):
-            clock.advance(1)
-            assert limiter.request()
-        permit.settle(10)
-    assert [limiter.retry_after(cost=cost) for cost in (87, 90, 100, 101, 200)] == [
-        0,
-        899,
-        900,
-        901,
-        1000,
-    ]
 
 
 @every_algorithm
@@ -409,84 +262,8 @@ def test_so_does_that_of_a_new_tier(make, clock):
     assert limiter.request(cost=20, tier="100")
 
 
-def test_refunds_all_over_a_long_log_leave_it_exact(make, clock):
-    limiter, dice, permits, costs = make(10_000, 1000), random.Random(1), [], []
-    with ExitStack() as stack:
-        for _ in range(70):
-            permits.append(stack.enter_context(limiter.permit(cost=9)))
-            costs.append(9)
-            clock.advance(1)
-        for at in dice.sample(range(70), 40):
-            costs[at] = dice.randint(0, 8)
-            permits[at].settle(costs[at])
-    for expired in (0, 13, 33, 64):
-        clock.advance(999 + expired - clock.now())
-        used, first = sum(costs[expired:]), next(at for at in range(expired + 3, 70) if costs[at])
-        assert remaining(limiter) == [10_000 - used]
-        need = 10_000 - used + sum(costs[expired : first + 1])
-        assert limiter.retry_after(cost=need) == first - expired + 1
-
-
 def test_resume_ends_a_pause(make):
     limiter = make(1, 10)
     limiter.pause("k", 60)
     limiter.resume("k")
     assert (limiter.status("k").paused_for, bool(limiter.request("k"))) == (0, True)
-
-
-def test_a_call_pays_every_level_or_none(make, name):
-    top = make("5/min; 100 tokens/min", name=f"{name}-top")
-    team = make(4, 60, name=f"{name}-team", within=top)
-    user = make(2, 60, within=(team, lambda key: key[0]))
-    cost = {"tokens": 10}
-    names = [
-        getattr(user.request(key, cost=cost), "name", "yes")
-        for key in ["a1", "a1", "a1", "a2", "a2", "a3", "b1", "b2"]
-    ]
-    assert names == ["yes", "yes", name, "yes", "yes", f"{name}-team", "yes", f"{name}-top"]
-    assert (remaining(user, "a3"), remaining(user, "b2")) == ([2], [2])
-    assert (remaining(team, "b"), remaining(top)) == ([3], [0, 50])
-    assert (user.remaining_requests("b2"), user.retry_after("b2", cost=cost)) == (0, 60)
-
-
-def test_holds_refunds_and_slots_apply_at_each_level(make, name, clock):
-    parent = make(10, 10, max_in_flight=1, name=f"{name}-parent")
-    child = make(20, 10, max_in_flight=2, within=parent)
-    with child.permit("a", cost=8, hold=5) as permit:
-        assert (parent.status().in_flight, child.status("a").in_flight) == (1, 1)
-        clock.advance(2)
-        permit.settle(3)
-    assert (remaining(parent), remaining(child, "a"), parent.status().in_flight) == ([7], [17], 0)
-    assert parent.status().rules[0].reset_after == 10
-
-
-def test_rules_of_gives_each_key_its_rules_and_usage_outlives_a_change(make):
-    plans, asked = {"a": "2/min", "b": [Rule(3, 60), "9/h"]}, []
-    limiter = make(rules_of=lambda key: asked.append(key) or plans[key])
-    assert [bool(limiter.request(key)) for key in "aaabbbb"] == [1, 1, 0, 1, 1, 1, 0]
-    assert asked == [*"aaabbbb"]
-    plans["a"] = "5 per minute"
-    assert remaining(limiter, "a") == [3]
-
-
-MIDNIGHT = datetime(2026, 3, 8, tzinfo=ZoneInfo("America/Los_Angeles")).timestamp()  # of 23 hours
-
-
-def test_a_calendar_window_resets_at_the_zones_midnight(make, clock):
-    limiter = make(Rule(2, "day", zone="America/Los_Angeles"))
-    timeline = [(MIDNIGHT - 3600, "k", [0, 0, 3600]), (MIDNIGHT, "k", [0, 0, 23 * 3600])]
-    play(limiter, clock, timeline)
-
-
-@pytest.mark.parametrize("has_failed", [False, True])
-def test_a_held_call_that_spans_a_boundary_counts_on_both_sides(make, clock, has_failed):
-    limiter = make(Rule(2, "day", zone="America/Los_Angeles"))
-    clock.advance(MIDNIGHT - 1)
-    with suppress(Boom), limiter.permit(hold=5):
-        assert remaining(limiter) == [1]
-        clock.advance(2)
-        if has_failed:
-            raise Boom
-    clock.advance(100)
-    assert remaining(limiter) == [1]
-    assert limiter.retry_after(cost=2) == 23 * 3600 - 101
