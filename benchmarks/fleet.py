@@ -21,6 +21,8 @@ from throttle import rate_limited
 from timing import target
 
 PLENTY = 10**6  # a second
+MODES = ("raise", "block")
+ROUNDS = 3
 
 RELAY = """
 import sys
@@ -37,7 +39,7 @@ from throttle import RateLimiter, StoreUnavailable
 
 limiter, calls, errors = RateLimiter(10**9, 3600, name="all", store=sys.argv[1]), 0, 0
 input("ready\\n")
-deadline = time.monotonic() + 4
+deadline = time.monotonic() + 3
 while time.monotonic() < deadline:
     try:
         calls += limiter.allow("key")
@@ -68,7 +70,7 @@ async def calls_a_second(call, tasks):
     while count < 3 * tasks and not callers.done():
         await asyncio.sleep(0.05)
     before, began = count, time.perf_counter()
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(0.8)
     rate, is_over = (count - before) / (time.perf_counter() - began), True
     await callers
     return rate
@@ -89,6 +91,11 @@ async def theirs(url, tasks):
     hit = partial(window.hit, limits.RateLimitItemPerSecond(PLENTY), uuid.uuid4().hex)
     await hit()
     return await calls_a_second(hit, tasks)
+
+
+def compare(url, tasks):
+    peer = asyncio.run(theirs(url, tasks))
+    return [asyncio.run(ours(url, tasks, mode)) / peer for mode in MODES]
 
 
 def blocking_threads(url, count):
@@ -113,11 +120,10 @@ def network():
             print(f"\nRedis behind a relay that adds {milliseconds} ms")
             with delayed(server, milliseconds) as url:
                 for tasks in (100, 1000):
-                    peer = asyncio.run(theirs(url, tasks))
-                    for mode in ("raise", "block"):
-                        rate = asyncio.run(ours(url, tasks, mode))
-                        title = f"{tasks} tasks, {milliseconds} ms, {mode} ({rate:.0f} a second)"
-                        target(f"{title}, over limits,", rate / peer, at_least=1.5)
+                    rounds = [compare(url, tasks) for _ in range(ROUNDS)]
+                    for mode, ratios in zip(MODES, zip(*rounds, strict=True), strict=True):
+                        title = f"{tasks} tasks, {milliseconds} ms, mode={mode!r}, over limits,"
+                        target(title, median(ratios), at_least=1.5)
                 if milliseconds == 20:
                     ratio = blocking_threads(url, 50) / blocking_threads(url, 1)
                     target("calls in a round trip from 50 blocking threads", ratio, at_least=30)
@@ -159,14 +165,19 @@ def waiting_keys():
             target(f"{name}: the waiters' % of a core", 100 * share, at_most=5)
 
 
+def hammer(count):
+    """Return the calls that `count` processes made, and their errors."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        processes(HAMMER, *[[f"sqlite:///{folder}/busy.db"]] * count) as fleet,
+    ):
+        counts = [map(int, each.stdout.readline().split()) for each in fleet]
+    return [*map(sum, zip(*counts, strict=True))]
+
+
 def sqlite_processes():
     print("\nprocesses that call without a break, on one SQLite file")
-    results = []
-    for count in (4, 32):
-        with tempfile.TemporaryDirectory() as folder:
-            with processes(HAMMER, *[[f"sqlite:///{folder}/busy.db"]] * count) as fleet:
-                counts = [map(int, each.stdout.readline().split()) for each in fleet]
-            results.append([*map(sum, zip(*counts, strict=True))])
-    (few, _), (many, errors) = results
-    target("the calls of 32 processes over those of 4", many / few, at_least=0.5)
-    target("the count of errors with 32 processes", errors, at_most=0)
+    rounds = [(*hammer(4), *hammer(32)) for _ in range(ROUNDS)]
+    ratio = median(many / few for few, _, many, _ in rounds)
+    target("the calls of 32 processes over those of 4", ratio, at_least=0.5)
+    target("the count of errors with 32 processes", sum(each[3] for each in rounds), at_most=0)

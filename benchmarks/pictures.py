@@ -48,7 +48,7 @@ def draw_learning(limit_at, seconds, runs, step=10):
         panel.set_title(f"{name}: {share:.1%} refused", loc="left", fontsize=10, fontweight="bold")
         panel.set_ylabel("calls a second")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].legend(ncols=3, frameon=False, loc="upper right")
+    figure.legend(*panels[0].get_legend_handles_labels(), ncols=3, frameon=False, loc="upper right")
     panels[-1].set_xlabel("seconds")
     figure.savefig(DOCS / "learning.png", dpi=100)
 

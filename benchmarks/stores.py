@@ -1,6 +1,7 @@
 """What a decision costs on a shared store."""
 
 import asyncio
+import contextlib
 import contextvars
 import tempfile
 import uuid
@@ -104,22 +105,23 @@ def postgres():
         target("PostgreSQL's speed with 100 tasks over one caller", one / many, at_least=5)
 
 
-def among_running(make, count):
+def among_running(make, count, stack):
     """A whole call, while `count` others are held and running."""
     limiter = make(10**9, HOUR, max_in_flight=10**6)
-    running = [contextvars.Context().run(limiter.permit(hold=HOUR).__enter__) for _ in range(count)]
+    for _ in range(count):  # each in a context of its own, so that it is not nested in the last
+        contextvars.Context().run(stack.enter_context, limiter.permit(hold=HOUR))
 
     def call(_):
         with limiter.permit(hold=HOUR):
             pass
 
-    return lambda: (running, repeating(call, range(100)))[1]
+    return lambda: repeating(call, range(100))
 
 
-def refund_after(make, count):
+def refund_after(make, count, stack):
     """A refund, once `count` later calls have been counted."""
     limiter = make(10**9, HOUR)
-    permits = [limiter.permit(cost=5).__enter__() for _ in range(20 * 11)]
+    permits = [stack.enter_context(limiter.permit(cost=5)) for _ in range(20 * 11)]
     for _ in range(count):
         limiter.allow(None)
     return lambda: repeating(lambda _: permits.pop().settle(1), range(20))
@@ -144,5 +146,7 @@ def constant_cost():
                 ),
                 ("a refund after 20,000 calls over after 100", refund_after, (100, 20_000), 3),
             ):
-                small, large = race({str(n): build(maker(store), n) for n in sizes}, 11).values()
+                with contextlib.ExitStack() as stack:
+                    contenders = {str(n): build(maker(store), n, stack) for n in sizes}
+                    small, large = race(contenders, 11).values()
                 target(f"{name}: {title}", large / small, at_most=bound)

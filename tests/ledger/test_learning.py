@@ -111,3 +111,9 @@ def test_ever_new_quotas_do_not_grow_an_account(clock):
 def test_a_log_with_a_long_window_is_not_taken_for_a_weighted_counter():
     scenario = dataclasses.replace(BY_NAME["rolling, a minute"], seconds=900)
     assert simulate(scenario, seed=3).refused <= 0.0005
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_nor_is_a_window_of_one_second_whose_reset_is_always_rounded_to_one(seed):
+    scenario = dataclasses.replace(BY_NAME["aligned, one second"], seconds=120)
+    assert simulate(scenario, seed=seed).refused == 0

@@ -235,7 +235,9 @@ class Belief:
         self.is_rounded = reset_after % 1 == 0 and self.window >= 1
         reset_at, carried = reply.at + reset_after, self.limit - before
         is_next_window = self.number > 0 and reset_at - self.reset_at > 0.6 * self.window
-        if self.kind == REFILLING:
+        # A plain reset can pass for a weighted counter's return, but leaves next to nothing spent.
+        is_unproven = self.kind in (MAYBE_WEIGHTED, WEIGHTED) and carried < self.limit / 4
+        if self.kind == REFILLING or is_unproven:
             self.kind, self.rate = AT_RESET, 0.0
         elif self.kind == MAYBE_WEIGHTED and reply.left_at > self.doubted_at:
             self.kind = WEIGHTED if quota.remaining >= self.remaining + 1 else NOT_WEIGHTED

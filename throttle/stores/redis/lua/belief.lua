@@ -110,7 +110,8 @@ function builders.belief()
     b.is_rounded = reset_after % 1 == 0 and b.window >= 1
     local reset_at, carried = reply.at + reset_after, b.limit - before
     local is_next_window = b.number > 0 and reset_at - b.reset_at > 0.6 * b.window
-    if b.kind == REFILLING then
+    local is_unproven = (b.kind == MAYBE_WEIGHTED or b.kind == WEIGHTED) and carried < b.limit / 4
+    if b.kind == REFILLING or is_unproven then
       b.kind, b.rate = AT_RESET, 0
     elseif b.kind == MAYBE_WEIGHTED and reply.left_at > b.doubted_at then
       b.kind = quota.remaining >= b.remaining + 1 and WEIGHTED or NOT_WEIGHTED
