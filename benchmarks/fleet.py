@@ -7,16 +7,18 @@ import threading
 import time
 import uuid
 from functools import partial
+from operator import truediv
 from statistics import median
 
 import limits
 import limits.aio.storage
 import limits.aio.strategies
+import pytest
 
 from calls import HOUR
 from servers import RedisServer
 from stores import maker
-from support import ROOT, processes
+from support import ROOT, processes, released_source, run_python
 from throttle import rate_limited
 from timing import target
 
@@ -32,6 +34,14 @@ from relay import Relay
 input("ready\\n")
 with Relay(int(sys.argv[2]), float(sys.argv[3])) as relay:
     input(f"{relay.port}\\n")
+"""
+ONE_CALLER = """
+import sys, timeit
+from throttle import rate_limited
+
+for hold in (0, 5):
+    limited = rate_limited(10**6, 3600, hold=hold, name=f"{sys.argv[1]}{hold}", store=sys.argv[2])
+    print(min(timeit.repeat(limited(lambda: None), number=200, repeat=5)))
 """
 HAMMER = """
 import sys, time
@@ -181,3 +191,20 @@ def sqlite_processes():
     ratio = median(many / few for few, _, many, _ in rounds)
     target("the calls of 32 processes over those of 4", ratio, at_least=0.5)
     target("the count of errors with 32 processes", sum(each[3] for each in rounds), at_most=0)
+
+
+def one_caller():
+    print("\none sync caller: its time over that of version 0.1")
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
+        if not released_source(folder):
+            pytest.skip("the git history is missing")
+
+        def seconds(store, cwd):
+            url = store or f"sqlite:///{folder}/{uuid.uuid4().hex}.db"
+            return map(float, run_python(ONE_CALLER, uuid.uuid4().hex, url, cwd=cwd).split())
+
+        for name, store in {"SQLite": None, "Redis": server.url}.items():
+            rounds = [map(truediv, seconds(store, ROOT), seconds(store, folder)) for _ in range(5)]
+            plain, held = map(median, zip(*rounds, strict=True))
+            target(f"{name}: a plain call over 0.1's", plain, at_most=1)
+            target(f"{name}: a call with a hold over 0.1's", held, at_most=1)

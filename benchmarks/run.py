@@ -38,6 +38,7 @@ BENCHMARKS = {
     "postgres": stores.postgres,
     "constant": stores.constant_cost,
     "network": fleet.network,
+    "alone": fleet.one_caller,
     "idle": fleet.waiting_keys,
     "processes": fleet.sqlite_processes,
     "lines": waiting.lines,
