@@ -1,6 +1,7 @@
 """Priorities, and the turns that keys take at a parent."""
 
 import asyncio
+import time
 
 import pytest
 import trio
@@ -64,6 +65,7 @@ def test_priority_holds_for_threads_and_for_a_request(make):
     for urgency in (0, 1, 2):
         waiters.append(in_thread(call, urgency))
         wait_until(lambda: limiter.status().waiting == len(waiters))
+        time.sleep(0.1)  # A caller who is already asking the store is not overtaken.
     assert [bool(limiter.request(priority=each)) for each in (2, 3)] == [False, True]
     for count in (1, 2, 3):
         limiter.reset(None)
