@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import pickle
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -126,22 +128,64 @@ def test_expired_rows_go_a_few_at_a_time(postgres_server, table, clock):
     assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(1,)]
 
 
-def test_a_client_that_stalls_in_a_transaction_is_cut_off(postgres_server, name):
-    stalls = []
+class SlowClock:
+    """Is read under the account's lock, and so keeps it for each of `delays` seconds in turn."""
 
-    def clock():
-        wait_until(lambda: not stalls, timeout=20)
+    def __init__(self):
+        self.delays = []
+
+    def now(self):
+        time.sleep(self.delays.pop() if self.delays else 0)
         return 0
 
-    stalled = RateLimiter(5, 60, name=name, store=postgres_server.store(timeout=0.3), clock=clock)
-    other = RateLimiter(5, 60, name=name, store=postgres_server.store(timeout=10), clock=lambda: 0)
-    assert stalled.request()
-    stalls.append(True)
-    stalling = in_thread(stalled.request)
-    wait_until(lambda: postgres_server.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
-    assert other.request()
-    stalls.clear()
-    assert isinstance(stalling.exception(), StoreUnavailable)
+
+def until_locked(server):
+    wait_until(lambda: server.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
+
+
+@pytest.mark.parametrize("through", ["port", "pgbouncer"])
+def test_a_client_that_stalls_is_cut_off_and_nobody_sees_an_outage(postgres_server, name, through):
+    direct = contextlib.nullcontext()
+    with pgbouncer(postgres_server) if through == "pgbouncer" else direct as port:
+        clock, store = SlowClock(), postgres_server.store(port)
+        stalled = RateLimiter(5, 60, name=name, store=store, clock=clock)
+        other = RateLimiter(
+            5, 60, name=name, store=postgres_server.store(lease=9), clock=SlowClock()
+        )
+        assert stalled.request()
+        clock.delays.append(2.5)
+        stalling = in_thread(stalled.request)
+        until_locked(postgres_server)
+        assert (bool(other.request()), stalling.done()) == (True, False)
+        assert (bool(stalling.result()), other.remaining_requests()) == (True, 2)
+        store.close()
+
+
+def test_a_lock_that_others_keep_working_under_is_no_outage(postgres_server, name):
+    def limiter(clock, **options):
+        store = postgres_server.store(**options)
+        return RateLimiter(8, 60, name=name, store=store, clock=clock, on_store_error="allow")
+
+    clocks = [SlowClock() for _ in range(12)]
+    limiters = [limiter(clock, lease=10 + at) for at, clock in enumerate(clocks)]
+    for clock, each in zip(clocks, limiters, strict=True):
+        each.status()
+        clock.delays.append(0.3)
+    with ThreadPoolExecutor(12) as pool:
+        assert sum(pool.map(lambda each: each.allow(None), limiters)) == 8
+
+
+@pytest.mark.parametrize("lock", ["LOCK TABLE {}", "SELECT FROM {} FOR UPDATE"])
+def test_another_programs_lock_is_an_outage_and_leaves_no_waiter(postgres_server, table, lock):
+    stores = [postgres_server.store(table=table, lease=10 + number) for number in range(20)]
+    limiters = [RateLimiter(5, 60, name="api", store=each) for each in stores]
+    assert limiters[0].request()
+    with psycopg.connect(postgres_server.url) as connection:
+        connection.execute(lock.format(table))
+        calls = [in_thread(each.request) for each in limiters]
+        assert {type(call.exception(timeout=8)) for call in calls} == {StoreUnavailable}
+        wait_until(lambda: not postgres_server.query("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    assert limiters[1].remaining_requests() == 4
 
 
 @pytest.mark.parametrize(

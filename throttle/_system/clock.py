@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import Protocol, TypeVar
 
@@ -45,6 +45,18 @@ def _monotonic_micros() -> int:
 def real_seconds(_read: Callable[[], float] = time.monotonic) -> float:
     """Read a clock that runs on under freezegun, which does not patch default arguments."""
     return _read()
+
+
+def naps_within(timeout: float) -> Iterator[float]:
+    """Yield the sleeps in which to wait `timeout` real seconds for an answer.
+
+    A stall of this process, as for its garbage collector, uses up one of them and not all.
+    """
+    left = timeout
+    while left > 0:
+        nap, began = min(left, timeout / 4), real_seconds()
+        yield nap
+        left -= min(nap, real_seconds() - began)
 
 
 def _is_frozen() -> bool:

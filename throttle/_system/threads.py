@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .clock import real_seconds
+from .clock import naps_within, real_seconds
 from .locks import Guarded
 from .sleepers import ThreadSleeper
 
@@ -105,9 +105,10 @@ class Errands:
         try:
             self._errands.append(errand)
             self._worker.wake()
-            deadline = real_seconds() + timeout
-            while not outcome and (left := deadline - real_seconds()) > 0:
-                sleeper.block(left)
+            for nap in naps_within(timeout):
+                sleeper.block(nap)
+                if outcome:
+                    break
         finally:
             if not outcome:
                 self._errands.clear()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ..._ledger.account import take_together
 from ..._model.operations import PAID, Finish, Peek, Renew, Take
+from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from ..letters import MEMORY, Address, BadRecord, Driver, Letter
 from .rows import Rows, take_from_bare_meter
@@ -21,6 +22,21 @@ _BATCHES_PER_SWEEP = 16
 _SWEEP = 32  # accounts, and one more for each that has been stored since the last sweep
 _LISTING = 1000
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what a corrupt row raises
+
+
+class Progress:
+    """Tells a lock that is busy, because others keep working under it, from one that is stuck."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience  # seconds
+        self._sign: object = None
+        self._deadline = 0.0
+
+    def has_stopped(self, sign: object) -> bool:
+        """Say whether to give up. `sign` changes as others work, and is None if none is seen."""
+        if not self._deadline or (sign is not None and sign != self._sign):
+            self._sign, self._deadline = sign, real_seconds() + self._patience
+        return real_seconds() > self._deadline
 
 
 class SqlDriver(Driver):

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from zlib import crc32
 
 from ..._model.errors import LimiterRuleInvalidError
+from ..._system.process import raise_if_from_signal
 from ..._system.threads import Errands
 from ..base import POSTGRES_SCHEMES
-from .driver import SqlDriver
+from .driver import Progress, SqlDriver
 from .transaction import SCHEMA, Transaction
 
 try:
@@ -30,10 +31,12 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _FORMAT = "throttle format 1"
+_BUSY = (psycopg.errors.QueryCanceled, psycopg.errors.LockNotAvailable)
+_MOST_STALLS = 2  # of this process, that one transaction is begun again for
 
 
-class _NotConnected(psycopg.OperationalError):
-    """Nothing was sent."""
+class CommitInDoubt(psycopg.OperationalError):
+    """A commit was sent, and it is not known what came of it."""
 
 
 def shown_safely(url_or_pool: object) -> str:
@@ -92,34 +95,56 @@ class PostgresDriver(SqlDriver):
         self._has_forked = True
 
     def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
-        # After a restart each idle connection is dead, which is safe to find before the commit.
-        spare_tries = len(self._idle) if isinstance(self._source, str) else self._source.max_size
+        # After a restart each idle connection is dead, and a stall of ours costs the one in use.
+        spares = len(self._idle) if isinstance(self._source, str) else self._source.max_size
+        spare_tries, progress = spares + _MOST_STALLS, Progress(1.5 * self.timeout)
         while True:
             with self._connection() as connection:
                 sql = PostgresTransaction(connection, self._table, self.timeout)
-                is_committing = False
                 try:
-                    if not self._has_tables:
-                        self._prepare(sql)
-                    sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()] * writes)
-                    result = work(sql)
-                    if is_committing := writes:
-                        sql.write("COMMIT", [()])
-                        sql.send()
-                    return result
+                    try:
+                        return self._try(work, sql, writes)
+                    except _BUSY:
+                        if progress.has_stopped(sql.give_way()):
+                            raise
+                        continue
                 except BaseException as error:
                     self._has_tables &= not isinstance(error, psycopg.errors.UndefinedTable)
-                    was_dead = connection.broken and isinstance(error, psycopg.Error)
+                    was_lost = connection.broken
                     connection.close()
-                    if is_committing or not was_dead or not spare_tries:
+                    if not isinstance(failure := error, self.errors):
                         raise
+                    raise_if_from_signal(failure)
+            if sql.is_committing and not (was_lost and self._was_rolled_back(sql.id)):
+                raise CommitInDoubt(*failure.args) from failure
+            if not (was_lost and spare_tries):
+                raise failure
             spare_tries -= 1
 
     def may_have_run(self, error: Exception) -> bool:
-        return not isinstance(error, (_NotConnected, psycopg.ProgrammingError))
+        return isinstance(error, CommitInDoubt)
 
     def close(self) -> None:
         _close_all(self._idle)
+
+    def _try(self, work: Callable[[Transaction], T], sql: PostgresTransaction, writes: bool) -> T:
+        if not self._has_tables:
+            self._prepare(sql)
+        sql.begin(writes)
+        result = work(sql)
+        if writes:
+            sql.commit()
+        return result
+
+    def _was_rolled_back(self, transaction_id: int) -> bool:
+        def ask(sql: Transaction) -> list[Any]:
+            return sql.read("SELECT txid_status(?::bigint)", [transaction_id])
+
+        try:
+            return self.transact(ask, writes=False) == [("aborted",)]
+        except self.errors as error:
+            raise_if_from_signal(error)
+            return False
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
@@ -143,17 +168,13 @@ class PostgresDriver(SqlDriver):
             with suppress(IndexError):
                 return self._idle.pop()
             # libpq's own timeout is two seconds at least, and leaves out looking up the host.
-            Errands(self.timeout, _NotConnected).run(self._connect)
+            Errands(self.timeout, psycopg.OperationalError).run(self._connect)
 
     def _connect(self) -> None:
         source = self._source
         url, options = (source, {}) if isinstance(source, str) else (source.conninfo, source.kwargs)
         ours = {"client_encoding": "utf8", "connect_timeout": math.ceil(self.timeout)}
-        try:
-            connection = psycopg.connect(url, **(options or {}) | ours)
-        except psycopg.OperationalError as error:
-            raise _NotConnected(*error.args) from error
-        self._idle.append(connection)
+        self._idle.append(psycopg.connect(url, **(options or {}) | ours))
 
     def _prepare(self, sql: PostgresTransaction) -> None:
         """Make the tables, unless they are there."""

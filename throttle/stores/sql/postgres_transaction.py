@@ -20,19 +20,24 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ConnStatus, ExecStatus
 from psycopg.pq.abc import PGresult
 
-from ..._system.clock import real_seconds
+from ..._system.clock import naps_within
 from .transaction import StoredAccount, Transaction, marks
 
 _LOCKS = 1024  # Accounts share this many, since the server's table of locks is small.
 
-# Locks are taken in one order, so nested limits cannot deadlock. A client that stalls with some
-# is cut off. A commit does not wait for the disk: a crash may lose the latest usage.
-_LOCK = """SELECT set_config('synchronous_commit', 'off', true),
-    set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true),
-    pg_advisory_xact_lock(?::int, number) FROM unnest(?::int[]) AS number"""
-_LOAD = """SELECT found.*, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
+# The server gives up on a lock before we give up on the server, and so shows that it is well. A
+# client that stalls is cut off. A commit does not wait for the disk: a crash may lose it.
+_SETTINGS = """SELECT set_config('statement_timeout', ?, true),
+    set_config('idle_in_transaction_session_timeout', ?, true),
+    set_config('synchronous_commit', 'off', true)"""
+_LOCK = "SELECT pg_advisory_xact_lock(?::int, number) FROM unnest(?::int[]) AS number"
+_LOAD = """SELECT found.*, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, txid_current()
     FROM (SELECT) AS always
     LEFT JOIN (SELECT * FROM {t} WHERE id IN (%s) FOR UPDATE) AS found ON true"""
+# One who waits for any other kind of lock is stuck behind another program.
+_HOLDERS = """SELECT array_agg(DISTINCT virtualtransaction) FROM pg_locks
+    WHERE granted AND locktype = 'advisory' AND classid = ?::oid AND objid = ANY(?::oid[])
+    AND pid NOT IN (SELECT pid FROM pg_locks WHERE NOT granted AND locktype <> 'advisory')"""
 
 
 @lru_cache(maxsize=256)
@@ -57,14 +62,36 @@ class PostgresTransaction(Transaction):
         self._table = table
         self._timeout = timeout
         self._batch: list[tuple[str, Sequence[Any]]] = []
+        self._locks: Sequence[object] = (0, "{}")
+        self.id = 0  # the server's, once it has its locks
+        self.is_committing = False
+
+    def begin(self, writes: bool) -> None:
+        """Begin. Without `writes` it is for one read, which also ends it."""
+        milliseconds = math.ceil(self._timeout * 1000)
+        self.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()] * writes)
+        self.write(_SETTINGS, [(math.ceil(milliseconds / 2), milliseconds)])
 
     def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
+        # In one order, so that nested limits cannot deadlock.
         numbers = ",".join(map(str, sorted({crc32(each) % _LOCKS for each in ids})))
-        space = crc32(self._table.rpartition(".")[2].encode()) >> 1
-        milliseconds = math.ceil(self._timeout * 1000)
-        self.write(_LOCK, [(milliseconds, milliseconds, space, f"{{{numbers}}}")])
+        self._locks = crc32(self._table.rpartition(".")[2].encode()) >> 1, f"{{{numbers}}}"
+        self.write(_LOCK, [self._locks])
         rows = self.read(_LOAD % marks(ids), ids)
+        self.id = rows[0][5]
         return [row[:4] for row in rows if row[0] is not None], max(row[4] for row in rows)
+
+    def commit(self) -> None:
+        """Send the changes, and commit them."""
+        self.is_committing = True
+        self.write("COMMIT", [()])
+        self.send()
+
+    def give_way(self) -> object:
+        """Roll back. Return the transactions that are at work under the locks that it wanted."""
+        self.is_committing = False
+        self.write("ROLLBACK", [()])
+        return self.read(_HOLDERS, self._locks)[0][0]
 
     def read(self, statement: str, values: Sequence[Any]) -> list[Any]:
         self.write(statement, [values])
@@ -95,7 +122,7 @@ class PostgresTransaction(Transaction):
         return results[-1]
 
     def _results(self) -> list[PGresult]:
-        link, deadline = self._link, real_seconds() + self._timeout
+        link, naps = self._link, naps_within(self._timeout)
         results: list[PGresult] = []
         with selectors.DefaultSelector() as selector:
             selector.register(link.socket, selectors.EVENT_READ)
@@ -103,7 +130,7 @@ class PostgresTransaction(Transaction):
                 if (is_sending := link.flush()) or link.is_busy():
                     events = selectors.EVENT_READ | selectors.EVENT_WRITE * is_sending
                     selector.modify(link.socket, events)
-                    if not selector.select(deadline - real_seconds()):
+                    if not any(map(selector.select, naps)):
                         raise psycopg.OperationalError(f"no answer in {self._timeout} s")
                     link.consume_input()
                 elif result := link.get_result():

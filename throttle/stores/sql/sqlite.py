@@ -18,7 +18,7 @@ from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
 from ..letters import Driver
 from ..shared import SharedStore
-from .driver import SqlDriver
+from .driver import Progress, SqlDriver
 from .sqlite_file import SQLiteTransaction, prepare
 from .transaction import Transaction
 
@@ -74,7 +74,7 @@ class _SQLiteDriver(SqlDriver):
         self._openings_seen = 0
 
     def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
-        file, backoff, deadline, progress = self._file, _FIRST_BACKOFF, 0.0, None
+        file, backoff, progress = self._file, _FIRST_BACKOFF, None
         while True:
             with file.lock:
                 try:
@@ -85,11 +85,8 @@ class _SQLiteDriver(SqlDriver):
                 except self.errors as error:
                     raise_if_from_signal(error)
                     is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in _BUSY
-                    # A file on which others keep committing is busy, not down.
-                    latest = file.progress() if is_busy else None
-                    if not deadline or (latest is not None and latest != progress):
-                        deadline, progress = real_seconds() + self.timeout, latest
-                    if not is_busy or real_seconds() > deadline:
+                    progress = progress or Progress(self.timeout)
+                    if not is_busy or progress.has_stopped(file.version()):
                         file.close()  # The file may be replaced before the next try.
                         raise
             # SQLite's own busy handler starves some processes, and ignores a race to WAL mode.
@@ -143,7 +140,7 @@ class _File(Guarded):
                 raise
         return self._connection
 
-    def progress(self) -> int | None:
+    def version(self) -> int | None:
         """Return a number that changes when another process commits."""
         try:
             rows = self._connection and self._connection.execute("PRAGMA data_version").fetchall()
