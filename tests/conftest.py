@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import uuid
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 # An outbox goes on trying a server that its test has killed, and redis-py logs each try.
 logging.getLogger("redis").setLevel(logging.CRITICAL)
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
+
+
+def pytest_collection_finish():
+    # With every SDK imported, a full collection would stop all threads for most of a second.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
