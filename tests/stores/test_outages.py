@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import itertools
+import signal
+import time
 import uuid
 
 import pytest
 
 from relay import Relay
 from servers import RedisServer, free_port
-from support import in_thread, passes, passes_async, until, wait_until
+from support import in_thread, passes, passes_async, processes, until, wait_until
 from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
 
 LEASES = itertools.count(600)  # Equal stores would remember an earlier test's outage.
@@ -45,6 +47,31 @@ def test_an_outage_costs_one_timeout_and_is_logged_once(own_server, caplog, mode
     outage, recovery = caplog.messages
     assert f"on_store_error={mode!r}" in outage
     assert "back" in recovery
+
+
+async def nothing():
+    pass
+
+
+WAYS_IN = {
+    "allow": lambda limiter: limiter.allow(None),
+    "request": lambda limiter: limiter.request(),
+    "request_async": lambda limiter: asyncio.run(limiter.request_async()),
+    "permit": lambda limiter: passes(limiter, mode="raise"),
+    "function": lambda limiter: rate_limited(limiter=limiter)(lambda: True)(),
+    "coroutine": lambda limiter: not asyncio.run(rate_limited(limiter=limiter)(nothing)()),
+    "held": lambda limiter: rate_limited(limiter=limiter, hold=1)(lambda: True)(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(("mode", "admitted"), [("allow", 10), ("local", 4)])
+def test_every_way_in_follows_the_policy_and_pays_once(way, mode, admitted):
+    limiter, passed = limiter_on(RedisServer("never started"), mode, 4, 3600), 0
+    for _ in range(10):
+        with contextlib.suppress(RateLimitExceeded):
+            passed += bool(WAYS_IN[way](limiter))
+    assert passed == admitted
 
 
 def test_local_keeps_every_feature(own_server):
@@ -205,6 +232,47 @@ def test_max_wait_holds_while_a_line_waits_for_a_slow_store(own_redis, name):
         limiter = RateLimiter(10**6, 60, name=name, store=own_redis.store(relay.port, timeout=5))
         asyncio.run(main())
         assert (limiter.status().waiting, relay.round_trips < 100) == (0, True)
+
+
+def test_a_stall_of_the_caller_is_no_outage(own_redis, name):
+    caller = """
+        import redis, sys
+        from throttle import RateLimiter
+        from throttle.stores import RedisStore
+        store = RedisStore(redis.Redis("127.0.0.1", int(sys.argv[1])))
+        limiter = RateLimiter(1, 3600, name=sys.argv[2], store=store, on_store_error="allow")
+        limiter.request()
+        print("ready", flush=True)
+        input()
+        input()
+        print(limiter.allow(None))
+    """
+    with contextlib.ExitStack() as stack:
+        relay = stack.enter_context(relay_to(own_redis))
+        (process,) = stack.enter_context(processes(caller, (relay.port, name)))
+        with own_redis.hung():
+            sent = relay.round_trips
+            print(file=process.stdin, flush=True)
+            wait_until(lambda: relay.round_trips > sent)
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(1.1)
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.05)
+        assert process.stdout.read() == "False\n"
+
+
+def test_a_caller_hears_of_an_outage_however_much_is_owed(own_server, name):
+    limiter = RateLimiter(3, 3600, name=name, store=own_server.store(timeout=60))
+    permits = [limiter.permit(key, hold=60).__enter__() for key in range(600)]
+    own_server.crash()
+
+    def leave():
+        return [permit.__exit__(None, None, None) for permit in permits]
+
+    in_thread(leave).result(timeout=30)
+    assert isinstance(in_thread(limiter.request).exception(timeout=10), StoreUnavailable)
+    own_server.start()
+    assert limiter.request(599)
 
 
 def test_the_outbox_is_bounded(own_redis, caplog):

@@ -10,6 +10,7 @@ from .._model.checks import SECOND
 from .._model.errors import LimiterRuleInvalidError, StoreUnavailable
 from .._model.events import log
 from .._model.operations import (
+    PAID,
     UNTIL_RENEWED,
     Finish,
     Operation,
@@ -199,7 +200,7 @@ def _have_stand_ins(parts: Sequence[Any]) -> bool:
 def _from_stand_in(answer: Any) -> Any:
     if isinstance(answer, Refusal):
         return Refusal(answer.wait, answer.rule, answer.blocker, _STAND_IN_RECHECK)
-    if isinstance(answer, Receipt):
+    if isinstance(answer, Receipt) and answer is not PAID:
         return Receipt(answer.payers, answer.stamp, answer.epoch, answer.departure, True)
     return answer
 

@@ -65,7 +65,7 @@ class Letter:
 
     def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
         self.parts = parts
-        self._written = real_seconds()
+        self.written = real_seconds()
 
     @property
     def must_not_repeat(self) -> bool:
@@ -108,10 +108,10 @@ class Letter:
     def bring_up_to_date(self, lease: int) -> bool:
         """Allow for the time that it has been kept. Say whether it still matters."""
         now = real_seconds()
-        age, (address, first) = int((now - self._written) * SECOND), self.parts[0]
+        age, (address, first) = int((now - self.written) * SECOND), self.parts[0]
         if isinstance(first, Pause):
             if first.length and not address.read_clock:
-                self.parts, self._written = [(address, Pause(max(0, first.length - age)))], now
+                self.parts, self.written = [(address, Pause(max(0, first.length - age)))], now
             return bool(address.read_clock or first.length is None or first.length > age)
         if self._doubted and (now - self._doubted) * SECOND > 0.8 * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.

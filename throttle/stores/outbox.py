@@ -197,8 +197,11 @@ class Outbox(Guarded):
         self.is_down = True
         self._rest = max(self._rest, _LEAST_REST, _REST_PER_FAILURE * (now - began))
         self._retry_at, self._rest_until = now + _RETRY, now + self._rest
-        # Those who queued behind a timeout would only wait out one more.
-        while self._queue and now - began > self.driver.timeout / 2:
+        # Those who queued behind a timeout would only wait out one more, and those for whom the
+        # batch had no room might never get past what is owed.
+        was_slow = now - began > self.driver.timeout / 2
+        was_full = len(batch) == self.driver.batch_size
+        while self._queue and (was_slow or (was_full and self._queue[0].written < began)):
             letter = self._queue.popleft()
             letter.error, letter.is_done = outage, True
             failed.append((letter, False))
