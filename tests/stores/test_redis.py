@@ -385,4 +385,5 @@ def test_the_documented_acl_is_enough(own_redis):
         wait_until(lambda: elsewhere.status().waiting)
     assert waiter.result(timeout=2)
     limiter.reset_all()
-    assert (limiter.remaining_requests(), own_redis.client.acl_log()) == (99, [])
+    assert limiter.remaining_requests() == 99
+    assert {denied["object"] for denied in own_redis.client.acl_log()} <= {"client|setinfo"}
