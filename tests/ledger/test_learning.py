@@ -14,7 +14,7 @@ BY_NAME = {each.name: each for each in SCENARIOS}
 SHOWN = [
     *("aligned, small and short", "aligned, one a minute", "aligned, lowered"),
     *("aligned, a rival", "from the first call", "rolling, one a minute", "weighted, a minute"),
-    "tokens, declared",
+    *("tokens, declared", "rolling, five seconds"),
 ]
 BARE = [
     "bare leaky, no burst",
@@ -37,6 +37,29 @@ def test_where_they_do_not_a_few_refusals_find_it():
     assert mean(each.used for each in results) >= 0.9
     assert mean(each.refused for each in results) <= 0.005
     assert max(each.refused for each in results) <= 0.01
+
+
+@pytest.mark.parametrize("name", ["rolling, two seconds", "from the first call, two seconds"])
+def test_the_rounding_of_a_short_windows_reset_is_not_waited_out(name):
+    result = simulate(dataclasses.replace(BY_NAME[name], seconds=200))
+    assert (result.used >= 0.85, result.refused) == (True, 0)
+
+
+def test_a_retry_after_that_is_longer_than_needed_does_not_lower_the_rate():
+    result = simulate(BY_NAME["Retry-After, weighted"])
+    assert (result.used >= 0.8, result.refused <= 0.01) == (True, True)
+
+
+def test_a_retry_after_for_the_rest_of_a_gap_makes_the_gap_longer(clock):
+    limiter, vendor = RateLimiter(learn=True, clock=clock), Leaky(1, 60)
+    refusals = 0
+    for _ in range(300):
+        with limiter.permit() as permit:
+            clock.advance(5)
+            wait = vendor.until_room(clock.now(), 1)
+            permit.observe(Feedback(True, wait) if wait > 0 else vendor.spend(clock.now(), 1))
+            refusals += wait > 0
+    assert refusals <= 15
 
 
 def calls_to(reply_at, seconds, callers=20):

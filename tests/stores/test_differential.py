@@ -238,9 +238,17 @@ def test_nesting_calendars_plans_and_learning(shared, seed):
         assert other == in_memory, step
 
 
+REPLAYED = (
+    *("aligned, one second", "aligned, a rival", "from the first call, two seconds", "weighted"),
+    *("rolling, two seconds", "rolling, five seconds", "leaky, small", "tokens, not declared"),
+    *("hidden under headers", "bare leaky, no burst", "bare leaky, raised", "bare rolling"),
+    *("aligned, lowered", "leaky, a rival", "Retry-After, weighted", "Retry-After, aligned"),
+)
+
+
 @pytest.mark.parametrize(
     "scenario",
-    [each for each in SCENARIOS if each.seconds < 1000 and each.callers < 99][::2],
+    [each for each in SCENARIOS if each.name in REPLAYED],
     ids=str,
 )
 def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenario):

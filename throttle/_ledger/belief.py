@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from .._model.checks import MAX_COUNT, REQUESTS
@@ -17,6 +19,7 @@ PROBE = 1.0  # after which a probe that has no reply yet is followed by another
 JITTER = 0.05  # by which one request usually gains on another on the way
 DELAY = 0.5  # by which it does now and then
 SHORT_WINDOW = 30  # up to which the rounding of a reset is worth probing for
+MARKS = 40  # that are kept of such a window, about
 
 # How a quota comes back, as far as is known.
 AT_RESET, MAYBE_WEIGHTED, WEIGHTED, NOT_WEIGHTED, REFILLING = range(5)
@@ -67,6 +70,10 @@ class Belief:
     left_at: float = 0.0
     heard_at: float = 0.0
     remaining: float = 0.0
+
+    # A rounded reset comes late. Our own calls show sooner when the oldest stops counting.
+    marks: list[list[float]] = field(default_factory=list)  # [when, what of `spent` was answered]
+    lifetime: float = 0.0  # for which a call counts: a guess that rises when it proves too short
 
     average: float = 0.0  # what a call costs, if calls do not say
     samples: float = 0.0
@@ -153,13 +160,36 @@ class Belief:
             # A weighted counter that was filled has no room at its very reset.
             may_be_full = not self.has_cycled and min(self.limit, self.spent) >= 20 * cost
             delay = self.window * cost / self.limit if may_be_full and self.is_rounded else 0.0
-            return max(self.reset_at + delay, self.probe_at)
-        if self.is_rounded and self.has_cycled and self.window <= SHORT_WINDOW and not self.margin:
-            # The last few calls are kept to look for a reset that comes sooner than was said.
-            later = math.floor(left / cost)
-            if later < min(4, math.floor(self.limit / (12 * cost))):
-                return self.reset_at - (later + 1) * min(0.4, self.window / 10)
+            expiry = self._when_answered(self.spent + cost + others + self.margin - self.limit)
+            return max(min(self.reset_at + delay, expiry + self.lifetime), self.probe_at)
+        if left < cost and self.marks and not self.margin and self._keeps_last_call(cost):
+            oldest = self._when_answered(self.spent + self.level + cost - self.limit)
+            return min(self.reset_at - min(0.4, self.window / 4), oldest + self.lifetime)
         return at
+
+    def _keeps_last_call(self, cost: float) -> bool:
+        """Say whether it is kept to look, at no risk, for room that comes sooner than was said."""
+        return self.lifetime < self.window or (self.kind == AT_RESET and self.limit >= 12 * cost)
+
+    def _when_answered(self, total: float) -> float:
+        """Return a time by which `total` of what was spent had been answered."""
+        index = bisect_left(self.marks, total, key=itemgetter(1))
+        return self.marks[index][0] if index < len(self.marks) else math.inf
+
+    def _mark(self, quota: Quota, reply: Reply, cost: float, flying: float) -> None:
+        """Note what has been answered by now, and the age of the oldest call that still counts."""
+        marks, used = self.marks, self.limit - quota.remaining
+        age = max(0.0, reply.left_at - self._when_answered(self.spent + cost - used))
+        # An epoch time makes a window look a second longer than it is.
+        may_guess = self.limit >= (5 if self.window <= 3 else 12) * cost
+        guess = quota.window or self.window - may_guess
+        self.lifetime = max(self.lifetime, guess, math.floor(age + 1.001))
+        total = max(self.spent - flying, marks[-1][1]) if marks else self.spent - flying
+        if len(marks) > 1 and reply.at - marks[-2][0] < (self.window + 1) / MARKS:
+            marks.pop()
+        marks.append([reply.at, total])
+        while len(marks) > 1 and marks[1][0] < reply.at - self.window - 1:
+            del marks[0]
 
     def _spare(self, cost: float, flying: int) -> float:
         """Return what to leave in a quota that comes back gradually."""
@@ -202,7 +232,11 @@ class Belief:
         later = self._between(reply.sent_then, reply.sent, reply)
         if self.kind != REFILLING:  # In a burst, calls that left earlier may arrive later.
             later = max(later, self._between(reply.answered, reply.sent, reply) - since)
-        self.level, self.at = min(self.limit, quota.remaining + since - later), reply.at
+        level = min(self.limit, quota.remaining + since - later)
+        if self.kind != REFILLING:  # More than was expected may only mean that it overtook others.
+            earlier = self._between(reply.answered_then, reply.sent_then, reply) - cost
+            level = max(level - earlier, min(level, self._level_at(reply.at) + cost / 2))
+        self.level, self.at = level, reply.at
 
     def _hear_of_window(self, quota: Quota, reply: Reply, cost: float, is_latest: bool) -> None:
         # Calls answered while this one was on its way may have been counted after it.
@@ -219,6 +253,10 @@ class Belief:
             self.least = min(self.least, quota.remaining + (0.0 if is_shared else flying))
         if is_latest:
             self._hear_of_reset(quota, reply, sure + cost, has_grown)
+        if self.is_rounded and self.has_cycled and self.window <= SHORT_WINDOW and not self.rate:
+            self._mark(quota, reply, cost, flying)
+        elif self.marks:
+            self.marks = []
         if not self.rate:
             self.level, self.at = self.least - flying, reply.at
         elif self.kind == MAYBE_WEIGHTED:
@@ -234,24 +272,32 @@ class Belief:
         self.window = quota.window or max(self.window, quota.reset_after or 0.0)
         self.is_rounded = reset_after % 1 == 0 and self.window >= 1
         reset_at, carried = reply.at + reset_after, self.limit - before
-        is_next_window = self.number > 0 and reset_at - self.reset_at > 0.6 * self.window
+        moved = reset_at - self.reset_at if self.number else 0.0
+        is_next_window = moved > 0.6 * self.window
+        is_due = reply.left_at >= self.reset_at and not (self.rate or self.margin)
         # A plain reset can pass for a weighted counter's return, but leaves next to nothing spent.
         is_unproven = self.kind in (MAYBE_WEIGHTED, WEIGHTED) and carried < self.limit / 4
         if self.kind == REFILLING or is_unproven:
             self.kind, self.rate = AT_RESET, 0.0
         elif self.kind == MAYBE_WEIGHTED and reply.left_at > self.doubted_at:
             self.kind = WEIGHTED if quota.remaining >= self.remaining + 1 else NOT_WEIGHTED
-        elif self.kind == AT_RESET and is_next_window and carried > 0.6 * self.limit:
+        elif is_due and 0.5 < moved < min(0.6 * self.window, self.window - ROUNDING):
+            self.kind, self.has_cycled = NOT_WEIGHTED, True  # Only a log's reset moves so little.
+        elif self.kind == AT_RESET and is_next_window and carried > 0.4 * self.limit:
             # Finding out may cost a refusal if nothing is left, and a log can look the same.
             is_safe = self.least - self._between(reply.answered, reply.sent, reply) >= 1
-            if (is_safe or not self.has_grown) and self.limit >= 4 and quota.reset_after:
+            is_like_log = self.marks and self.lifetime <= self.window
+            may_be = self.limit >= 4 and quota.reset_after and not is_like_log
+            if may_be and (is_safe or not self.has_grown):
                 self.kind, self.doubted_at = MAYBE_WEIGHTED, reply.at
         if self.kind not in (MAYBE_WEIGHTED, WEIGHTED):
             self.rate = 0.0
         elif is_next_window:  # What the last window carried over drains during this one.
             self.rate = max(0.0, carried) / max(reset_after, 0.9 * self.window)
 
-        is_same = not has_grown and reply.at < self.reset_at and reset_at < self.reset_at + ROUNDING
+        # Each rounding of one reset narrows it down, but a log's moves on with its oldest call.
+        is_same = not has_grown and reply.at < self.reset_at and moved < ROUNDING
+        is_same = is_same and not (self.kind == NOT_WEIGHTED and self.marks)
         if is_next_window:
             self.has_cycled, self.has_grown = True, False
         elif has_grown and self.number:

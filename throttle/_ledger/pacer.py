@@ -19,6 +19,7 @@ HORIZON = 400.0  # calls until the rate is back at a plateau that is well measur
 DOUBTFUL = 40.0  # the same, for one that is not
 GUESSED = 16.0  # and for one that a single stray refusal could have made
 LONGEST_GAP = 3600.0
+CAUTION = 0.2  # the most that the rate rises in one downtime, where refusals ask for waits
 
 
 @dataclass(slots=True)
@@ -81,7 +82,8 @@ class Pacer:
             self.progress += (3 if self.progress > 2 and self.is_sure else 1) / self.horizon
             if self.rate < 0.8 * self.best:
                 self.progress += gap / REGAIN
-            self._follow_curve()
+            rise = CAUTION / max(1.0, self.downtime) if self.longest_asked else math.inf
+            self._follow_curve(self.rate + rise)
         elif self.rate and not self.strikes and self.sent_at < at:
             self.rate += 0.25
         self.next_at = max(self.next_at, at - (0.0 if self.is_tight else min(SLACK, at))) + gap
@@ -113,13 +115,15 @@ class Pacer:
     ) -> None:
         """Take in a refusal that asked for a wait, or for 0. `sent` calls have left so far."""
         self._time(at - left_at)
+        gap = 1 / self.rate if self.rate else 0.0
         if asked:
             self.blocked_until = max(self.blocked_until, at + asked)
             waited = at - self.refused_at if self.strikes and number > self.cut else 0.0
+            if self.plateau and not self.strikes and asked < gap:  # It comes on top of the gap.
+                waited = gap
             self.longest_asked = max(self.longest_asked, waited + asked)
         if number <= self.cut:
             return
-        gap = 1 / self.rate if self.rate else 0.0
         if self.strikes:
             self.backoff = min(2 * self.backoff, max(LONGEST_BACKOFF, gap))
         else:
@@ -164,7 +168,7 @@ class Pacer:
         # Each refusal costs a few round trips and its downtime, which at speed are many calls.
         self.horizon = max(
             horizon * max(1.0, self.plateau * self.trip / 4),
-            min(count, 3 * self.plateau * downtime),
+            min(count, (20 if self.longest_asked else 3) * self.plateau * downtime),
         )
         # The first probes came too seldom to measure anything but a lower bound.
         self.progress, self.downtime = 1.0 if is_first and plateau > 1 else 0.0, downtime
@@ -183,6 +187,9 @@ class Pacer:
             if is_brief:
                 return max(measured, 0.4 * self.recent if self.recent > 50 else 0.0), DOUBTFUL
             return measured, 2 * DOUBTFUL if measured > 1 else horizon
+        if self.longest_asked and self.rate > measured and not self.is_tight:
+            # The wait asked for may be far longer than was needed, which spoils the measurement.
+            return math.sqrt(self.rate * math.sqrt(self.rate * measured)), horizon
         if count < 10 and not self.is_tight:
             return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
         if count < 10:
@@ -200,9 +207,9 @@ class Pacer:
         # No gap is longer than the longest wait asked for, which `max_pause` bounds.
         return 1 / (self.longest_asked or LONGEST_GAP)
 
-    def _follow_curve(self) -> None:
+    def _follow_curve(self, fastest: float = math.inf) -> None:
         past = self.progress - 1
         self.rate = self.plateau * (1 + 0.15 * past * past * past + 0.01 * self.progress)
-        self.rate = max(self.rate, self._slowest())
-        if self.progress > 20:  # The limit has gone.
+        self.rate = max(min(self.rate, fastest), self._slowest())
+        if self.rate > 1000 * self.plateau:  # The limit has gone.
             self.rate = self.plateau = self.best = 0.0

@@ -21,10 +21,13 @@ def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
 
     Args:
         outcome: A response or an exception from requests, httpx, httpx2, aiohttp, urllib,
-            botocore, stripe or googleapiclient, or an error with a `.response`.
+            botocore, stripe or googleapiclient, or an error with a `.response`. A `Feedback` is
+            returned as it is.
         max_pause: The most seconds that any wait, reset or window is taken to be.
     """
     longest = duration(max_pause, "max_pause") / SECOND
+    if isinstance(outcome, Feedback):
+        return outcome
     reply = reply_in(outcome)
     if reply is None or is_final(reply):
         return None

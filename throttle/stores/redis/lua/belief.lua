@@ -4,13 +4,13 @@ local CALLS = ''
 
 function builders.belief()
   local belief = {}
-  local ROUNDING, PROBE, JITTER, DELAY, SHORT_WINDOW = 2, 1, 0.05, 0.5, 30
+  local ROUNDING, PROBE, JITTER, DELAY, SHORT_WINDOW, MARKS = 2, 1, 0.05, 0.5, 30, 40
   local AT_RESET, MAYBE_WEIGHTED, WEIGHTED, NOT_WEIGHTED, REFILLING = 0, 1, 2, 3, 4
 
   function belief.new(name, unit)
-    local b = { name = name, unit = unit, kind = AT_RESET }
+    local b = { name = name, unit = unit, kind = AT_RESET, marks = {} }
     local numbers = 'limit window level at rate least margin spent reset_at probe_at longest '
-      .. 'grown_with doubted_at number left_at heard_at remaining average samples'
+      .. 'grown_with doubted_at number left_at heard_at remaining lifetime average samples'
     for field in numbers:gmatch('%S+') do b[field] = 0 end
     return b
   end
@@ -31,18 +31,42 @@ function builders.belief()
     return b.rate > 0 and min(b.limit, b.level + b.rate * (at - b.at)) or b.level
   end
 
+  local function keeps_last_call(b, cost)
+    return b.lifetime < b.window or (b.kind == AT_RESET and b.limit >= 12 * cost)
+  end
+
+  local function when_answered(b, total)
+    for _, mark in ipairs(b.marks) do
+      if mark[2] >= total then return mark[1] end
+    end
+    return math.huge
+  end
+
+  local function mark(b, quota, reply, cost, flying)
+    local marks, used = b.marks, b.limit - quota.remaining
+    local age = max(0, reply.left_at - when_answered(b, b.spent + cost - used))
+    local may_guess = b.limit >= (b.window <= 3 and 5 or 12) * cost
+    local guess = nonzero(quota.window) or b.window - (may_guess and 1 or 0)
+    b.lifetime = max(b.lifetime, guess, floor(age + 1.001))
+    local total = marks[1] and max(b.spent - flying, marks[#marks][2]) or b.spent - flying
+    if marks[2] and reply.at - marks[#marks - 1][1] < (b.window + 1) / MARKS then
+      table.remove(marks)
+    end
+    table.insert(marks, { reply.at, total })
+    while marks[2] and marks[2][1] < reply.at - b.window - 1 do table.remove(marks, 1) end
+  end
+
   local function due_in_window(b, at, cost, others)
     local left = b.level - min(b.margin, max(0, b.limit - cost)) - cost - others
     if left < 0 then
       local may_be_full = not b.has_cycled and min(b.limit, b.spent) >= 20 * cost
       local delay = may_be_full and b.is_rounded and b.window * cost / b.limit or 0
-      return max(b.reset_at + delay, b.probe_at)
+      local expiry = when_answered(b, b.spent + cost + others + b.margin - b.limit)
+      return max(min(b.reset_at + delay, expiry + b.lifetime), b.probe_at)
     end
-    if b.is_rounded and b.has_cycled and b.window <= SHORT_WINDOW and b.margin == 0 then
-      local later = floor(left / cost)
-      if later < min(4, floor(b.limit / (12 * cost))) then
-        return b.reset_at - (later + 1) * min(0.4, b.window / 10)
-      end
+    if left < cost and b.marks[1] and b.margin == 0 and keeps_last_call(b, cost) then
+      local oldest = when_answered(b, b.spent + b.level + cost - b.limit)
+      return min(b.reset_at - min(0.4, b.window / 4), oldest + b.lifetime)
     end
     return at
   end
@@ -94,7 +118,12 @@ function builders.belief()
     if b.kind ~= REFILLING then
       later = max(later, between(b, reply.answered, reply.sent, reply) - since)
     end
-    b.level, b.at = min(b.limit, quota.remaining + since - later), reply.at
+    local level = min(b.limit, quota.remaining + since - later)
+    if b.kind ~= REFILLING then
+      local earlier = between(b, reply.answered_then, reply.sent_then, reply) - cost
+      level = max(level - earlier, min(level, level_at(b, reply.at) + cost / 2))
+    end
+    b.level, b.at = level, reply.at
   end
 
   local function hear_of_refill(b, quota, reply, cost)
@@ -109,15 +138,21 @@ function builders.belief()
     b.window = nonzero(quota.window) or max(b.window, quota.reset_after or 0)
     b.is_rounded = reset_after % 1 == 0 and b.window >= 1
     local reset_at, carried = reply.at + reset_after, b.limit - before
-    local is_next_window = b.number > 0 and reset_at - b.reset_at > 0.6 * b.window
+    local moved = b.number > 0 and reset_at - b.reset_at or 0
+    local is_next_window = moved > 0.6 * b.window
+    local is_due = reply.left_at >= b.reset_at and b.rate == 0 and b.margin == 0
     local is_unproven = (b.kind == MAYBE_WEIGHTED or b.kind == WEIGHTED) and carried < b.limit / 4
     if b.kind == REFILLING or is_unproven then
       b.kind, b.rate = AT_RESET, 0
     elseif b.kind == MAYBE_WEIGHTED and reply.left_at > b.doubted_at then
       b.kind = quota.remaining >= b.remaining + 1 and WEIGHTED or NOT_WEIGHTED
-    elseif b.kind == AT_RESET and is_next_window and carried > 0.6 * b.limit then
+    elseif is_due and moved > 0.5 and moved < min(0.6 * b.window, b.window - ROUNDING) then
+      b.kind, b.has_cycled = NOT_WEIGHTED, true
+    elseif b.kind == AT_RESET and is_next_window and carried > 0.4 * b.limit then
       local is_safe = b.least - between(b, reply.answered, reply.sent, reply) >= 1
-      if (is_safe or not b.has_grown) and b.limit >= 4 and nonzero(quota.reset_after) then
+      local is_like_log = b.marks[1] and b.lifetime <= b.window
+      local may_be = b.limit >= 4 and nonzero(quota.reset_after) and not is_like_log
+      if may_be and (is_safe or not b.has_grown) then
         b.kind, b.doubted_at = MAYBE_WEIGHTED, reply.at
       end
     end
@@ -127,7 +162,8 @@ function builders.belief()
       b.rate = max(0, carried) / max(reset_after, 0.9 * b.window)
     end
 
-    local is_same = not has_grown and reply.at < b.reset_at and reset_at < b.reset_at + ROUNDING
+    local is_same = not has_grown and reply.at < b.reset_at and moved < ROUNDING
+    is_same = is_same and not (b.kind == NOT_WEIGHTED and b.marks[1])
     if is_next_window then
       b.has_cycled, b.has_grown = true, false
     elseif has_grown and b.number > 0 then
@@ -149,6 +185,11 @@ function builders.belief()
       b.least = min(b.least, quota.remaining + (is_shared and 0 or flying))
     end
     if is_latest then hear_of_reset(b, quota, reply, sure + cost, has_grown) end
+    if b.is_rounded and b.has_cycled and b.window <= SHORT_WINDOW and b.rate == 0 then
+      mark(b, quota, reply, cost, flying)
+    else
+      b.marks = {}
+    end
     if b.rate == 0 then
       b.level, b.at = b.least - flying, reply.at
     elseif b.kind == MAYBE_WEIGHTED then

@@ -1,7 +1,7 @@
 function builders.pacer()
   local pacer = {}
   local UNLIMITED, SLACK, LONGEST_BACKOFF, OUTAGE, REGAIN = 2000, 0.025, 45, 20, 20
-  local HORIZON, DOUBTFUL, GUESSED, LONGEST_GAP = 400, 40, 16, 3600
+  local HORIZON, DOUBTFUL, GUESSED, LONGEST_GAP, CAUTION = 400, 40, 16, 3600, 0.2
 
   function pacer.new()
     local p = { rate = 1 }
@@ -20,10 +20,11 @@ function builders.pacer()
     return 1 / (p.longest_asked > 0 and p.longest_asked or LONGEST_GAP)
   end
 
-  local function follow_curve(p)
+  local function follow_curve(p, fastest)
     local past = p.progress - 1
-    p.rate = max(p.plateau * (1 + 0.15 * past * past * past + 0.01 * p.progress), slowest(p))
-    if p.progress > 20 then p.rate, p.plateau, p.best = 0, 0, 0 end
+    p.rate = p.plateau * (1 + 0.15 * past * past * past + 0.01 * p.progress)
+    p.rate = max(min(p.rate, fastest or math.huge), slowest(p))
+    if p.rate > 1000 * p.plateau then p.rate, p.plateau, p.best = 0, 0, 0 end
   end
 
   function pacer.wait(p, at, calls_ahead, flying)
@@ -46,7 +47,7 @@ function builders.pacer()
       elseif p.plateau > 0 then
         p.progress = p.progress + (p.progress > 2 and p.is_sure and 3 or 1) / p.horizon
         if p.rate < 0.8 * p.best then p.progress = p.progress + gap / REGAIN end
-        follow_curve(p)
+        follow_curve(p, p.longest_asked > 0 and p.rate + CAUTION / max(1, p.downtime))
       elseif p.rate > 0 and p.sent_at < at then
         p.rate = p.rate + 0.25
       end
@@ -71,6 +72,9 @@ function builders.pacer()
       if p.is_tight then return measured, guessed end
       if is_brief then return max(measured, p.recent > 50 and 0.4 * p.recent or 0), DOUBTFUL end
       return measured, measured > 1 and 2 * DOUBTFUL or horizon
+    end
+    if p.longest_asked > 0 and p.rate > measured and not p.is_tight then
+      return math.sqrt(p.rate * math.sqrt(p.rate * measured)), horizon
     end
     if count < 10 and not p.is_tight then
       return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
@@ -97,7 +101,8 @@ function builders.pacer()
     local plateau, horizon = measure(p, count, span, strikes == 1 and downtime < 2 + span / 20)
     p.plateau, p.is_sure = max(plateau, slowest(p)), horizon >= HORIZON
     p.best = max(p.is_sure and p.plateau or 0, p.best / 2)
-    p.horizon = max(horizon * max(1, p.plateau * p.trip / 4), min(count, 3 * p.plateau * downtime))
+    local costly = (p.longest_asked > 0 and 20 or 3) * p.plateau * downtime
+    p.horizon = max(horizon * max(1, p.plateau * p.trip / 4), min(count, costly))
     p.progress, p.downtime = is_first and plateau > 1 and 1 or 0, downtime
     follow_curve(p)
     p.next_at = left_at + 1 / p.rate
@@ -129,6 +134,7 @@ function builders.pacer()
     if asked > 0 then
       p.blocked_until = max(p.blocked_until, at + asked)
       local waited = p.strikes > 0 and number > p.cut and at - p.refused_at or 0
+      if p.plateau > 0 and p.strikes == 0 and asked < gap_of(p) then waited = gap_of(p) end
       p.longest_asked = max(p.longest_asked, waited + asked)
     end
     if number <= p.cut then return end
