@@ -10,7 +10,7 @@ from .._engine.core import Core
 from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._model.checks import Cost, priority_of
-from .._model.errors import LimiterRuleInvalidError
+from .._model.errors import LimiterRuleInvalidError, RateLimitExceeded
 from .._model.operations import PAID, Refusal
 from .limiter import RateLimiter, core_of
 from .selectors import Args, Kwargs, Select
@@ -87,6 +87,8 @@ class Decoration:
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
+        if type(verdict) is Refusal and not self.terms.blocks:
+            raise RateLimitExceeded(verdict.retry_after, key=key, name=core.name, rule=verdict.rule)
         if not self._selects:
             cost = self._cost
             call = Call(levels_of(core, key, cost, None), cost, self._priority, self.terms)

@@ -160,6 +160,8 @@ class RateLimiter:
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None, priority: int = 0
     ) -> Decision:
         """Do as `request`, without blocking the event loop."""
+        if self._core.is_simple and not self._core.waiting:
+            return self.request(key, cost=cost, tier=tier, priority=priority)
         return await self._request(key, cost, tier, priority, is_async=True)
 
     def permit(
@@ -295,7 +297,8 @@ class RateLimiter:
                 "a timestamp works only in memory, and with no parent: drop it, or give the "
                 "limiter a clock="
             )
-        verdict = accounts.take_at(key, level_of(core, key, 1, None).charges, timestamp)
+        charges = core.shortcut.get(1) or level_of(core, key, 1, None).charges
+        verdict = accounts.take_at(key, charges, timestamp)
         refusal = verdict if isinstance(verdict, Refusal) else None
         if core.listeners.all and refusal:
             event = Event("rejected", core.name, key, 1, 0.0, refusal.retry_after, refusal.rule)

@@ -27,12 +27,12 @@ class Core:
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
     `accounts.take`. The table stays empty if the limiter uses a feature that needs more. A limiter
-    `is_quiet` if admitting a call involves no I/O, parent or listener.
+    `is_simple` if admitting a call involves no I/O and no parent.
     """
 
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
-        *("home", "accounts", "waiting", "shortcut", "is_remote", "is_quiet"),
+        *("home", "accounts", "waiting", "shortcut", "is_remote", "is_simple"),
         *("_homes", "_children", "__weakref__"),
     )
 
@@ -141,7 +141,7 @@ class Core:
         self.is_remote: bool = home.accounts.is_shared or bool(
             self.parent and self.parent.is_remote
         )
-        self.is_quiet = not (self.is_remote or self.parent or self.listeners.all)
+        self.is_simple = not (self.is_remote or self.parent)
         self.shortcut: dict[int, Charges] = {}
         if checks_keys and not needs_more:
             self.shortcut = policy.untiered.by_cost

@@ -126,7 +126,7 @@ class MemoryAccounts(Accounts, Guarded):
 
     def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
         """Decide at the caller's timestamp, or at the key's latest if that is later."""
-        take = Take(charges)
+        check_hashable(key)
         with self.lock:
             now = self._timeline.now()
             self._span, self._newest = max(self._span, charges.span), max(self._newest, timestamp)
@@ -138,9 +138,15 @@ class MemoryAccounts(Accounts, Guarded):
                     raise _mixed_time()
                 replayed = self._records.recent[key] = Replayed(timestamp, self._touched)
             replayed.touched, replayed.latest = self._touched, max(replayed.latest, timestamp)
-            account = _as_account(replayed.record, _UNIX_TIME, replayed.latest)
-            verdict: Verdict = account.apply(take, replayed.latest)
-            replayed.record = _compact(account, replayed.latest)
+            record: Any = replayed.record
+            at = replayed.latest
+            verdict: Verdict = PAID
+            if not (record and record.rate is charges.sole):
+                account = _as_account(record, _UNIX_TIME, at)
+                verdict = account.apply(Take(charges), at)
+                replayed.record = _compact(account, at)
+            elif not record.take(record.rate, at, charges.amount):
+                verdict = _refusal(record, charges, at)
             if now >= self._sweep_at:
                 self._sweep(now)
             return verdict
