@@ -84,7 +84,7 @@ class Admission:
         """Ask once. Return the refusal of the level that the call is `stopped_at`."""
         levels = self.levels
         verdicts: list[Any] = []
-        skips = any(level.use for level in levels)
+        skips = levels[0].use if len(levels) == 1 else any(level.use for level in levels)
         parts: list[Part] = []
         for level, standing in zip(levels, standings, strict=True):
             own = _SKIPPING if skips or level.charges.exempt else standing

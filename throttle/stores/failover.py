@@ -156,6 +156,8 @@ class SharedAccounts(Accounts):
         for accounts, key, operation in parts:
             address = accounts._address_of(key)
             addressed.append((address, operation))
+            if type(operation) is Take:
+                continue
             if isinstance(operation, (Finish, Renew)):
                 leases.drop(address, operation.call_id, is_hold=True)
                 if isinstance(operation, Finish) and leases.drop(address, operation.slot_id, False):

@@ -18,7 +18,7 @@ from ..._model.operations import PAID, Refusal, Take
 from ..._system.clock import wall_micros
 from ..._system.process import raise_if_from_signal
 from ..._system.threads import Worker
-from ..letters import BadRecord, Driver, Letter
+from ..letters import Driver, Letter
 from .wire import Request, answers_in, plain_request
 
 # Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
@@ -89,7 +89,7 @@ class RedisDriver(Driver):
                 self._skew = reply - wall_micros()
                 again += request.letters
             elif isinstance(reply, list):
-                outcomes |= zip(request.letters, self._read(request.letters, reply), strict=True)
+                outcomes |= zip(request.letters, request.read(self._open(reply)), strict=True)
             else:
                 too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
                 failure = too_slow if isinstance(reply, int) else reply
@@ -127,18 +127,16 @@ class RedisDriver(Driver):
         (reply,) = self.call([((address.id,), (request, *shortcut))])
         if type(reply) is int:
             return (Refusal(reply, take.charges.items[0][0]) if reply else PAID,)
-        return reply if isinstance(reply, Exception) else self._read([letter], json.loads(reply))[0]
+        if isinstance(reply, Exception):
+            return reply
+        return answers_in(letter, self._open(json.loads(reply))[0])
 
-    def _read(self, letters: Sequence[Letter], reply: list[Any]) -> list[Any]:
+    def _open(self, reply: list[Any]) -> list[Any]:
+        """Pass on the alerts in a reply, and return its outcomes."""
         if reply[0]:
             self._undelivered += reply[0]
             self._relay.wake()
-        return [
-            BadRecord.caused_by(redis.ResponseError(outcome))
-            if isinstance(outcome, str)
-            else answers_in(letter, outcome)
-            for letter, outcome in zip(letters, reply[1:], strict=True)
-        ]
+        return reply[1:]
 
     def _deliver_alerts(self) -> None:
         """Tell the processes whose inboxes the script could not reach."""

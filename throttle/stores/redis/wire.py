@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
+
+from redis import ResponseError
 
 from ..._ledger.learner import LONGEST_NAME, MOST_BELIEFS
 from ..._model.charges import Charges, Rate
@@ -23,22 +26,26 @@ from ..._model.operations import (
     Refusal,
     Renew,
     Snapshot,
+    Standing,
     Take,
 )
 from ..._model.results import Learned
 from ..._system.clock import wall_micros
-from ..letters import Letter
+from ..letters import BadRecord, Letter
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
+
+_ASKED = attrgetter(
+    *(name for name in Take.__slots__ if name not in ("call_id", "standing")),
+    *(f"standing.{name}" for name in Standing.__slots__),
+)
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
 
 
 class Request:
     """One call of the script, being put together. `skew` is the server's time less ours."""
-
-    __slots__ = ("keys", "letters", "_skew", "_lease", "_valid", "_times", "_charges", "_encoded")
 
     def __init__(self, lease: int, skew: int) -> None:
         self.keys: dict[bytes, int] = {}
@@ -49,9 +56,15 @@ class Request:
         self._times: dict[bytes, int | None] = {}
         self._charges: dict[bytes, int] = {}
         self._encoded: list[bytes] = []
+        self._alike: set[Letter] = set()  # those that are like the one before
 
     def add(self, letter: Letter) -> None:
         """Add a letter. If its limiter's clock fails, it is left out."""
+        if self.letters and (call_id := _call_id_if_alike(self.letters[-1], letter)):
+            self._encoded.append(b"[%d,%d]" % (letter.serial, call_id))
+            self._alike.add(letter)
+            self.letters.append(letter)
+            return
         parts = []
         for address, operation in letter.parts:
             if address.id not in self._times:
@@ -69,6 +82,14 @@ class Request:
         valid, margin = self._valid, _CALENDAR_MARGIN
         span = b"false" if valid is None else b"[%d,%d]" % (valid - margin, valid + margin)
         return b"[%b,%b,[%b],%b]" % (head, span, b",".join(self._charges), b",".join(self._encoded))
+
+    def read(self, outcomes: Sequence[Any]) -> list[Any]:
+        """Return the answers to each letter, or its error."""
+        answers: list[Any] = []
+        for at, (letter, outcome) in enumerate(zip(self.letters, outcomes, strict=True)):
+            is_same = letter in self._alike and outcome == outcomes[at - 1]
+            answers.append(answers[-1] if is_same else answers_in(letter, outcome))
+        return answers
 
     def _operation(self, operation: Operation, now: int | None) -> bytes:
         if type(operation) is Take:
@@ -121,6 +142,15 @@ class Request:
         return fields
 
 
+def _call_id_if_alike(earlier: Letter, letter: Letter) -> int:
+    """Return the id of a take that differs in nothing else from an earlier one, or 0."""
+    (address, take), (earlier_address, model) = letter.parts[0], earlier.parts[0]
+    is_comparable = type(take) is type(model) is Take and address is earlier_address
+    if is_comparable and len(letter.parts) == len(earlier.parts) == 1:
+        return take.call_id if _ASKED(take) == _ASKED(model) else 0  # type: ignore[union-attr]
+    return 0
+
+
 @lru_cache(maxsize=256)
 def plain_request(charges: Charges) -> tuple[bytes, bytes, bytes]:
     """Return the arguments for a lone plain take. The first lacks the head, serial and time."""
@@ -161,8 +191,10 @@ def _feedback(feedback: Feedback) -> list[Any]:
     return [feedback.refused, _or_false(feedback.retry_after), quotas]
 
 
-def answers_in(letter: Letter, outcome: list[Any] | None) -> Sequence[Any]:
-    """Return the answers to a letter."""
+def answers_in(letter: Letter, outcome: list[Any] | str | None) -> Sequence[Any] | Exception:
+    """Return the answers to a letter, or its error."""
+    if isinstance(outcome, str):
+        return BadRecord.caused_by(ResponseError(outcome))
     if outcome is None:
         return letter.answers_to_a_repeat()
     return [_answer(part[1], each) for part, each in zip(letter.parts, outcome, strict=True)]

@@ -4,7 +4,8 @@
 --    the server times between which the calendars hold or false, the distinct charges, letter...]
 --
 -- A letter is [serial, whether it must not repeat, part...], and a part is [the key's number, its
--- time or false for the server's, the operation, its arguments...]. wire.py has the rest.
+-- time or false for the server's, the operation, its arguments...]. wire.py has the rest. A take
+-- that is like the one before it is just [serial, call id].
 --
 -- The reply is JSON: [alerts that the client must deliver, each letter's outcome...]. An outcome is
 -- a list of answers, null for a repeat, or an error's text. If the calendars do not hold, nothing
@@ -56,6 +57,19 @@ local function take_in(part)
   }
 end
 
+-- A batch's receipts are mostly the same, and writing a number is slow.
+local last_receipt, last_json = NONE, nil
+local function verdict_json(verdict)
+  if type(verdict) ~= 'table' then return verdict and '1' or 'null' end
+  for at = 1, max(#verdict, #last_receipt) do
+    if verdict[at] ~= last_receipt[at] then
+      last_receipt, last_json = verdict, to_json(verdict)
+      break
+    end
+  end
+  return last_json
+end
+
 local function take_together(letter)
   local takes, stop, answers = {}, nil, {}
   for at = 3, #letter do
@@ -75,7 +89,7 @@ local function take_together(letter)
       step_aside(take)
       answer = take.refusal and { 0, unpack(take.refusal) } or nil
     end
-    answers[at - 2] = answer == 1 and '1' or to_json(answer)
+    answers[at - 2] = verdict_json(answer)
   end
   return answers
 end
@@ -110,9 +124,14 @@ local function outcome_of(letter)
   return outcome
 end
 
-local reply, undelivered = { false }, {}
+local reply, undelivered, letter = { false }, {}, nil
 for at = 8, #request do
-  local succeeded, outcome = pcall(outcome_of, request[at])
+  if request[at][3] then
+    letter = request[at]
+  else
+    letter[1], letter[3][5] = request[at][1], request[at][2]
+  end
+  local succeeded, outcome = pcall(outcome_of, letter)
   reply[at - 6] = succeeded and outcome
     or cjson.encode(type(outcome) == 'table' and outcome.err or outcome)
 end
