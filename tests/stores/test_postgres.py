@@ -10,6 +10,7 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
+from relay import Relay
 from servers import pgbouncer
 from support import in_forked_child, in_thread, passes, passes_async, processes, wait_until
 from throttle import LimiterRuleInvalidError, RateLimiter, StoreUnavailable
@@ -126,6 +127,26 @@ def test_expired_rows_go_a_few_at_a_time(postgres_server, table, clock):
         )
     assert counts[0] > 200
     assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(1,)]
+
+
+def test_refunds_from_all_over_a_long_log_share_a_few_round_trips(postgres_server, name, clock):
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            permits = []
+            for _ in range(200):
+                clock.advance(1)
+                permits.append(await stack.enter_async_context(limiter.permit(cost=3)))
+            relay.round_trip, relay.round_trips = 0.02, 0
+            for permit in permits:
+                permit.settle(1)
+            assert (await limiter.status_async()).rules[0].remaining == 800
+            relay.round_trip = 0
+            return relay.round_trips
+
+    with Relay(postgres_server.port, mark=b"SELECT") as relay:
+        store = postgres_server.store(relay.port)
+        limiter = RateLimiter(1000, 3600, name=name, store=store, clock=clock)
+        assert asyncio.run(main()) <= 12
 
 
 class SlowClock:

@@ -36,7 +36,10 @@ class SlidingWindow(Meter):
             has_expired_entries = self.log[self.head] + rate.window <= now
             if not has_expired_entries or self.used(now) + cost > rate.size:
                 return False
-        self.log += (now, total, 0)  # in one step, so that an interrupt cannot split the entry
+        if force and self.head < (end := len(self.log)) and self.log[-WIDTH] == now:
+            self.log[end - 2] = total  # A batch's charges share one entry.
+        else:
+            self.log += (now, total, 0)  # in one step, so that an interrupt cannot split the entry
         self.total = total
         self.rate = rate
         return True

@@ -12,6 +12,7 @@ from ..._ledger.sliding_window import WIDTH
 from .transaction import Transaction, Writes, to_json
 
 PAGE = 12 * WIDTH  # items
+_READ = "SELECT number, data FROM {parts} WHERE account = ? AND kind = ? AND number BETWEEN ? AND ?"
 
 
 class PagedLog:
@@ -90,6 +91,7 @@ class PagedLogs(Logs):
         self._id = account_id
         self._had: dict[str, range] = {}
         self._kept: dict[str, PagedLog] = {}
+        self._texts: dict[tuple[str, int], str] = {}
 
     def dump(self, rate_id: str, log: Any) -> Any:
         if type(log) is list:
@@ -124,7 +126,10 @@ class PagedLogs(Logs):
                     writes.put_part(self._id, rate_id, number, None, to_json(items))
 
     def _read(self, rate_id: str, number: int) -> list[int]:
-        statement = "SELECT data FROM {parts} WHERE account = ? AND kind = ? AND number = ?"
-        ((data,),) = self._transaction.read(statement, (self._id, rate_id, number))
-        items: list[int] = json.loads(data)
+        if (rate_id, number) not in self._texts:
+            around = self._transaction.pages_around
+            values = (self._id, rate_id, number - around, number + around)
+            for found, text in self._transaction.read(_READ, values):
+                self._texts[rate_id, found] = text
+        items: list[int] = json.loads(self._texts[rate_id, number])
         return items

@@ -55,6 +55,7 @@ class PostgresTransaction(Transaction):
     """Only a read, or `send`, waits for the server, and for `timeout` seconds at most."""
 
     skip_locked = " FOR UPDATE SKIP LOCKED"
+    pages_around = 16
 
     def __init__(self, connection: psycopg.Connection[Any], table: str, timeout: float) -> None:
         self._link = connection.pgconn

@@ -38,6 +38,7 @@ class Transaction(ABC):
     """One open transaction."""
 
     skip_locked = ""  # what makes a query pass over rows that others have locked
+    pages_around = 0  # to read with a page of a log, where each read is a round trip
 
     @abstractmethod
     def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
