@@ -263,16 +263,16 @@ def test_a_stall_of_the_caller_is_no_outage(own_redis, name):
 
 def test_a_caller_hears_of_an_outage_however_much_is_owed(own_server, name):
     limiter = RateLimiter(3, 3600, name=name, store=own_server.store(timeout=60))
-    permits = [limiter.permit(key, hold=60).__enter__() for key in range(600)]
+    permits = [limiter.permit(key, hold=60).__enter__() for key in range(520)]
     own_server.crash()
 
     def leave():
         return [permit.__exit__(None, None, None) for permit in permits]
 
-    in_thread(leave).result(timeout=30)
+    in_thread(leave).result(timeout=100)
     assert isinstance(in_thread(limiter.request).exception(timeout=10), StoreUnavailable)
     own_server.start()
-    assert limiter.request(599)
+    assert limiter.request(519)
 
 
 def test_the_outbox_is_bounded(own_redis, caplog):

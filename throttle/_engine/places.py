@@ -80,7 +80,7 @@ class Line:
 
     __slots__ = (
         *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
-        *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes"),
+        *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes", "_last_run"),
     )
 
     def __init__(self, stop: Stop, loop: object) -> None:
@@ -88,7 +88,8 @@ class Line:
         self.members: dict[Place, Stop] = {}
         self.through: dict[Place, Entry] = {}
         self.costs: dict[str, int] = {}  # of all members
-        self.slots = self._passes = 0
+        self.slots = 0
+        self._passes = self._last_run = 0  # since it was last blocked, and before that
         self.width = 1
         self.refusal: Refusal | None = None
         self.due: int | None = None  # The front is certain not to pass before this time.
@@ -144,13 +145,14 @@ class Line:
     def flow(self, may_widen: bool) -> None:
         """Note that the level had room for a caller."""
         self.refusal = self.due = None
-        # One pass after a wait is how a paced key goes, and is no sign of room for more.
-        if may_widen and self._passes and self.width < _WIDEST:
-            self.width += 1
+        # After a wait, expect as many to pass as last time: for a paced key, that is one.
+        if may_widen:
+            self.width = min(_WIDEST, self.width + 1 if self._passes else max(1, self._last_run))
         self._passes += 1
 
     def block(self, refusal: Refusal) -> None:
         """Note that a caller was refused, here or further on."""
+        self._last_run = self._passes or self._last_run
         self.refusal, self.width, self._passes = refusal, 1, 0
 
     def turn_away_until(self, due: int) -> None:
