@@ -24,7 +24,8 @@ try:
     from .postgres_transaction import PostgresTransaction, spelt
 except ImportError as error:
     raise ImportError(
-        "a PostgreSQL store needs the 'postgres' extra: pip install psycopg[binary]", name="psycopg"
+        "a PostgreSQL store needs the 'postgres' extra: pip install 'psycopg[binary]'",
+        name="psycopg",
     ) from error
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ class PostgresDriver(SqlDriver):
                     if not isinstance(failure := error, self.errors):
                         raise
                     raise_if_from_signal(failure)
-            if sql.is_committing and not (was_lost and self._was_rolled_back(sql.id)):
+            if sql.is_committing and self._is_in_doubt(sql.id, failure, was_lost):
                 raise CommitInDoubt(*failure.args) from failure
             if not (was_lost and spare_tries):
                 raise failure
@@ -136,15 +137,17 @@ class PostgresDriver(SqlDriver):
             sql.commit()
         return result
 
-    def _was_rolled_back(self, transaction_id: int) -> bool:
-        def ask(sql: Transaction) -> list[Any]:
-            return sql.read("SELECT txid_status(?::bigint)", [transaction_id])
-
+    def _is_in_doubt(self, transaction_id: int, failure: Exception, was_lost: bool) -> bool:
+        """Say whether a commit that failed may have been made all the same."""
+        if not was_lost:
+            return not getattr(failure, "sqlstate", None)  # Only the server's own errors have one.
+        status = "SELECT txid_status(?::bigint)"
         try:
-            return self.transact(ask, writes=False) == [("aborted",)]
+            rows = self.transact(lambda sql: sql.read(status, [transaction_id]), writes=False)
         except self.errors as error:
             raise_if_from_signal(error)
-            return False
+            return True
+        return rows != [("aborted",)]
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
