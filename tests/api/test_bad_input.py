@@ -222,3 +222,8 @@ def test_a_refusal_never_shows_its_key():
     assert "hunter2" not in f"{error} {error!r} {pickled} {limiter_of(limited)!r}"
     copy = pickle.loads(pickled)
     assert (copy.retry_after, copy.key, copy.name, copy.rule) == (10, None, error.name, error.rule)
+
+
+def test_a_key_in_the_place_of_a_window_is_told_where_to_go():
+    with pytest.raises(LimiterRuleInvalidError, match=r"'user' was given beside '5/s'.*key="):
+        rate_limited("5/s", "user")

@@ -63,6 +63,11 @@ def test_frozen_time_and_the_real_clock_follow_the_calendar(store, name):
     assert limiter.retry_after() == pytest.approx((midnight - now).total_seconds(), abs=2)
 
 
+@pytest.mark.parametrize("typed", ["america/los_angeles", " America/Los_Angeles\n"])
+def test_a_zone_as_typed_is_the_same_zone(typed):
+    assert Rule(1, "day", zone=typed) == Rule(1, "day", zone="America/Los_Angeles")
+
+
 def test_without_a_zone_the_words_are_durations():
     assert [Rule(1, word).window for word in ("minute", "day", "month")] == [
         60,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from importlib import import_module
+from reprlib import repr as brief
 from typing import Any, get_args
 
 from .._engine.core import Core
@@ -33,6 +34,11 @@ def rules_from(
         raise LimiterRuleInvalidError(
             f"{given} was given beside rules= or tiers= or rules_of=: move it into one of those"
         )
+    if window is not None and isinstance(first, (Rule, str, list)) and not str(first).isdigit():
+        raise LimiterRuleInvalidError(
+            f"the window {brief(window)} was given beside {brief(first)}: a count with a window is "
+            "an int, and rules that have their own take nothing after them but keywords, as in key="
+        )
     if not is_rules and (first is not None or window is not None):
         return Rule(first, window, **one_rule)  # type: ignore[arg-type]
     if one_rule:
@@ -49,6 +55,8 @@ def reader_from(learn: bool | Reader | None) -> Reader | None:
         return _http_reader()
     if learn is False or learn is None:
         return None
+    if not callable(learn):
+        raise LimiterRuleInvalidError(f"learn is {brief(learn)}: use True, or a function")
     check_callback(learn, "learn")
     return learn
 

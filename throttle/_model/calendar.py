@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from reprlib import repr as brief
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from .checks import SECOND
 from .errors import LimiterRuleInvalidError
@@ -14,13 +15,18 @@ _FIRST_MONDAY = 4 * _DAY
 
 
 def zone_named(name: str) -> ZoneInfo:
-    """Return the zone, or say how to name one."""
+    """Return the zone, whatever the case of its name, or say how to name one."""
     try:
-        return ZoneInfo(name)
+        return ZoneInfo(_spellings().get(str.lower(name).strip(), name))
     except (LookupError, ValueError, TypeError, OSError):
         raise LimiterRuleInvalidError(
             f"zone is {brief(name)}: use an IANA name, such as 'America/Los_Angeles' or 'UTC'"
         ) from None
+
+
+@cache
+def _spellings() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
 
 
 class Calendar:

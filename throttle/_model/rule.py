@@ -66,7 +66,9 @@ class Rule:
         check_choice(algorithm, "algorithm", get_args(Algorithm))
         check_text(unit, "unit")
         if zone is not None:
-            _check_calendar(zone, algorithm, window, fits=bool(named) or _divides_a_day(micros))
+            zone = _checked_zone(
+                zone, algorithm, window, fits=bool(named) or _divides_a_day(micros)
+            )
         if capacity is not None:
             capacity = whole(capacity, "capacity")
             if algorithm != "token_bucket":
@@ -134,10 +136,10 @@ def _divides_a_day(micros: int) -> bool:
     return micros % SECOND == 0 and DAY % micros == 0
 
 
-def _check_calendar(zone: str, algorithm: str, window: object, fits: bool) -> None:
+def _checked_zone(zone: str, algorithm: str, window: object, fits: bool) -> str:
     from .calendar import zone_named
 
-    zone_named(zone)
+    spelling = zone_named(zone).key  # Usage is filed under it.
     if algorithm != "fixed_window":
         raise LimiterRuleInvalidError(
             f"algorithm={algorithm!r} never resets, so it cannot follow a zone: drop one of them"
@@ -147,6 +149,7 @@ def _check_calendar(zone: str, algorithm: str, window: object, fits: bool) -> No
             f"window is {window!r}: with a zone, use whole seconds that divide a day, "
             f"or one of {', '.join(map(repr, PERIODS))}"
         )
+    return spelling
 
 
 def _as_burst(given: object, unit: str) -> Rule:
