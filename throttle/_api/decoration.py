@@ -87,7 +87,7 @@ class Decoration:
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
-        if type(verdict) is Refusal and not self.terms.blocks:
+        if verdict and type(verdict) is Refusal and not self.terms.blocks:
             raise RateLimitExceeded(verdict.retry_after, key=key, name=core.name, rule=verdict.rule)
         if not self._selects:
             cost = self._cost

@@ -71,14 +71,15 @@ class Call(Admission):
     def starts_at_once(self) -> bool:
         """Admit the call if that takes no I/O and no waiting."""
         level = self.levels[0]
-        if not level.core.is_simple or level.home.lines or self.refusal or self.terms.is_inner:
+        core = level.core
+        if not core.is_simple or level.home.lines or self.refusal or self.terms.is_inner:
             return False
         if level.policy.max_in_flight:
             self._find_enclosing(level)
         if self.ask_at_once():
             return False
         self._enter()
-        if level.core.listeners.all:
+        if core.listeners.all:
             self._tell_of(None, 0)
         return True
 

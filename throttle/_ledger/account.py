@@ -43,10 +43,10 @@ class Account(Room):
     def advance(self, now: int) -> None:
         """Charge the holds whose time is up, and drop the leases and the like that have run out."""
         holds, slots = self.holds, self.slots
-        if holds and holds.timers.soonest <= now and holds.timers.count:
+        if holds and holds.timers.count and holds.timers.soonest <= now:
             while hold := holds.pop_ended(now):
                 self._land(holds, hold[3][1], hold[0])
-        while slots and slots.soonest <= now and slots.pop_ended(now):
+        while slots and slots.count and slots.soonest <= now and slots.pop_ended(now):
             pass
         if self.pause and self.pause[1] <= now:
             self.pause = None
@@ -241,8 +241,8 @@ class Account(Room):
 
     def _land(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
         for rate_id in amounts:
-            if amounts[rate_id]:
-                self._charge(holds.by_rate[rate_id].rate, at, amounts[rate_id], self.epoch != 0)
+            if amount := amounts[rate_id]:
+                self._charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)
 
 
 def take_together(levels: Sequence[tuple[Account, Take, int]]) -> list[Verdict]:

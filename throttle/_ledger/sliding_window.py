@@ -36,8 +36,8 @@ class SlidingWindow(Meter):
             has_expired_entries = self.log[self.head] + rate.window <= now
             if not has_expired_entries or self.used(now) + cost > rate.size:
                 return False
-        if force and self.head < (end := len(self.log)) and self.log[-WIDTH] == now:
-            self.log[end - 2] = total  # A batch's charges share one entry.
+        if force and self.total > self.base and self.log[-WIDTH] == now:
+            self.log[len(self.log) - 2] = total  # A batch's charges share one entry.
         else:
             self.log += (now, total, 0)  # in one step, so that an interrupt cannot split the entry
         self.total = total

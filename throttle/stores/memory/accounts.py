@@ -154,16 +154,16 @@ class MemoryAccounts(Accounts, Guarded):
     def apply(self, key: Hashable, operation: Operation) -> Any:
         with self.lock:
             account = self._records.recent.get(key)
-            if type(account) is not Account and _is_plain(operation, account):
-                return self.take(key, operation.charges)
-            read = time.monotonic_ns
-            now = read() // 1000 if read is self._timeline.native else self._timeline.now()
             if type(account) is Account:
+                read = time.monotonic_ns
+                now = read() // 1000 if read is self._timeline.native else self._timeline.now()
                 account.advance(now)
+            elif _is_plain(operation, account):
+                return self.take(key, operation.charges)
             elif type(operation) is Peek:
-                return self._peek(key, operation, now)
+                return self._peek(key, operation, self._timeline.now())
             else:
-                account = self._account(key, operation, now)
+                account = self._account(key, operation, now := self._timeline.now())
             answer = account.apply(operation, now)
             if answer is PAID:  # Other calls are likely to want the whole account again.
                 self._records.recent[key] = _compact(account, now) or account
