@@ -24,7 +24,7 @@ try:
     from .postgres_transaction import PostgresTransaction, spelt
 except ImportError as error:
     raise ImportError(
-        "a PostgreSQL store needs the 'postgres' extra: pip install 'psycopg[binary]'",
+        "a PostgreSQL store needs the 'postgres' extra: pip install psycopg psycopg-binary",
         name="psycopg",
     ) from error
 
