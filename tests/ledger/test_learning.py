@@ -106,6 +106,14 @@ def test_one_stray_refusal_at_the_start_is_soon_made_good():
     assert sum(at > 40 for at in accepted) >= 0.75 * 20 * 20
 
 
+@pytest.mark.parametrize("headers", [{"Retry-After": "12"}, {}])
+def test_a_quota_that_was_spent_before_the_first_call_is_not_taken_for_a_slow_one(headers):
+    vendor = Vendor(Scenario("", ((Leaky, 20, 1),)))
+    spent = SimpleNamespace(status_code=429, headers=headers)
+    accepted = calls_to(lambda at: spent if at < 12 else vendor.reply(at, 0), 60)
+    assert sum(at > 30 for at in accepted) >= 0.9 * 20 * 30
+
+
 @pytest.mark.parametrize("trouble", [bare(500), TimeoutError()])
 def test_nothing_is_learned_from_a_timeout_or_a_500(clock, trouble):
     limiter = RateLimiter(learn=True, clock=clock)

@@ -82,7 +82,9 @@ class Pacer:
             self.progress += (3 if self.progress > 2 and self.is_sure else 1) / self.horizon
             if self.rate < 0.8 * self.best:
                 self.progress += gap / REGAIN
-            rise = CAUTION / max(1.0, self.downtime) if self.longest_asked else math.inf
+            rise = (
+                CAUTION / max(1.0, self.downtime) if self.longest_asked and self.best else math.inf
+            )
             self._follow_curve(self.rate + rise)
         elif self.rate and not self.strikes and self.sent_at < at:
             self.rate += 0.25
@@ -161,6 +163,10 @@ class Pacer:
         if is_long and not had_outage:
             return
         self.longest_downtime = max(self.longest_downtime, downtime)
+        if not (self.measured or had_outage) and downtime >= 1 and count < min(50, 2 * span):
+            # So few may only mean that the quota had been spent before we came. Start again.
+            self.rate, self.measured = 1.0, max(count, 1) / span
+            return
         is_first = not self.plateau
         plateau, horizon = self._measure(count, span, strikes == 1 and downtime < 2 + span / 20)
         self.plateau, self.is_sure = max(plateau, self._slowest()), horizon >= HORIZON
@@ -204,12 +210,12 @@ class Pacer:
         return measured + min(max(0.0, self.rate - measured), measured / 3) / 4, horizon
 
     def _slowest(self) -> float:
-        # No gap is longer than the longest wait asked for, which `max_pause` bounds.
-        return 1 / (self.longest_asked or LONGEST_GAP)
+        # No gap need be longer than refusals have ever asked callers to stay away.
+        return 1 / min(self.longest_asked or LONGEST_GAP, LONGEST_GAP)
 
     def _follow_curve(self, fastest: float = math.inf) -> None:
         past = self.progress - 1
         self.rate = self.plateau * (1 + 0.15 * past * past * past + 0.01 * self.progress)
         self.rate = max(min(self.rate, fastest), self._slowest())
         if self.rate > 1000 * self.plateau:  # The limit has gone.
-            self.rate = self.plateau = self.best = 0.0
+            self.rate = self.plateau = self.best = self.measured = 0.0

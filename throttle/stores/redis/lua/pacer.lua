@@ -17,14 +17,14 @@ function builders.pacer()
   end
 
   local function slowest(p)
-    return 1 / (p.longest_asked > 0 and p.longest_asked or LONGEST_GAP)
+    return 1 / min(p.longest_asked > 0 and p.longest_asked or LONGEST_GAP, LONGEST_GAP)
   end
 
   local function follow_curve(p, fastest)
     local past = p.progress - 1
     p.rate = p.plateau * (1 + 0.15 * past * past * past + 0.01 * p.progress)
     p.rate = max(min(p.rate, fastest or math.huge), slowest(p))
-    if p.rate > 1000 * p.plateau then p.rate, p.plateau, p.best = 0, 0, 0 end
+    if p.rate > 1000 * p.plateau then p.rate, p.plateau, p.best, p.measured = 0, 0, 0, 0 end
   end
 
   function pacer.wait(p, at, calls_ahead, flying)
@@ -47,7 +47,8 @@ function builders.pacer()
       elseif p.plateau > 0 then
         p.progress = p.progress + (p.progress > 2 and p.is_sure and 3 or 1) / p.horizon
         if p.rate < 0.8 * p.best then p.progress = p.progress + gap / REGAIN end
-        follow_curve(p, p.longest_asked > 0 and p.rate + CAUTION / max(1, p.downtime))
+        local is_cautious = p.longest_asked > 0 and p.best > 0
+        follow_curve(p, is_cautious and p.rate + CAUTION / max(1, p.downtime))
       elseif p.rate > 0 and p.sent_at < at then
         p.rate = p.rate + 0.25
       end
@@ -97,6 +98,10 @@ function builders.pacer()
     p.had_outage = strikes > 3 and downtime > max(OUTAGE, 3 * p.longest_downtime) and lost > 20
     if p.had_outage and not had_outage then return end
     p.longest_downtime = max(p.longest_downtime, downtime)
+    if p.measured == 0 and not had_outage and downtime >= 1 and count < min(50, 2 * span) then
+      p.rate, p.measured = 1, max(count, 1) / span
+      return
+    end
     local is_first = p.plateau == 0
     local plateau, horizon = measure(p, count, span, strikes == 1 and downtime < 2 + span / 20)
     p.plateau, p.is_sure = max(plateau, slowest(p)), horizon >= HORIZON
