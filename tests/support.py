@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import random
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+import throttle
 from throttle.stores import PostgresStore, RedisStore, SQLiteStore
 
 ROOT = Path(__file__).parent.parent
@@ -47,6 +50,24 @@ def in_thread(function, *args, **kwargs):
     future = pool.submit(function, *args, **kwargs)
     pool.shutdown(wait=False)
     return future
+
+
+@contextlib.contextmanager
+def stumbling_threads():
+    """Have new threads stop for a moment here and there in the package, as on a busy machine."""
+    chance, package = random.Random(0), os.path.dirname(throttle.__file__)
+
+    def stumble(frame, event, _):
+        if threading.getprofile() is not stumble:  # This thread has outlived the block.
+            sys.setprofile(None)
+        elif event == "call" and chance.random() < 0.01 and package in frame.f_code.co_filename:
+            time.sleep(chance.uniform(0, 0.004))
+
+    threading.setprofile(stumble)
+    try:
+        yield
+    finally:
+        threading.setprofile(None)
 
 
 def store_at(url, **options):

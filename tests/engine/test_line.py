@@ -18,6 +18,7 @@ from support import (
     in_thread,
     passes,
     passes_async,
+    stumbling_threads,
     until,
     wait_until,
 )
@@ -50,8 +51,9 @@ def test_blocked_tasks_start_on_time(clock):
     assert asyncio.run(main()) == [20, 30, 30, 40, 40]
 
 
-def test_threads_and_tasks_of_several_loops_share_one_order(make):
-    limiter, order = make(max_in_flight=1, clock=None), []
+def order_of_admission(limiter, count):
+    """Queue threads and tasks by turns behind a running call, and say in what order they ran."""
+    order = []
 
     def by_thread(number):
         with limiter.permit():
@@ -63,10 +65,26 @@ def test_threads_and_tasks_of_several_loops_share_one_order(make):
 
     with limiter.permit():
         callers = [by_thread, lambda number: asyncio.run(by_task(number))]
-        futures = [queue_up(limiter, callers[number % 2], number) for number in range(12)]
+        futures = [queue_up(limiter, callers[number % 2], number) for number in range(count)]
     for future in futures:
         future.result()
-    assert (order, limiter.status().waiting) == (list(range(12)), 0)
+    assert limiter.status().waiting == 0
+    return order
+
+
+def test_threads_and_tasks_of_several_loops_share_one_order(make):
+    assert order_of_admission(make(max_in_flight=1, clock=None), 12) == list(range(12))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_callers_who_ask_together_keep_their_order_however_threads_are_scheduled(
+    shared_store, name, is_nested
+):
+    limiter = RateLimiter(max_in_flight=1, name=name, store=shared_store)
+    if is_nested:
+        limiter = RateLimiter(within=limiter, name=f"{name}-child", store=shared_store)
+    with stumbling_threads():
+        assert order_of_admission(limiter, 60) == list(range(60))
 
 
 def test_nobody_overtakes_a_costly_waiter():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from itertools import takewhile
 
 from .._model.errors import StoreUnavailable
 from .._model.operations import Refusal
@@ -54,6 +55,11 @@ class Lines(Guarded):
                 place.is_asking, place.is_late, place.expected = True, False, real_seconds()
             return place.has_turn
 
+    def lines_led_by(self, place: Place) -> int:
+        """Count the lines, from its first on, that the caller alone is at the front of."""
+        with self.lock:
+            return len(list(takewhile(lambda line: line.is_led_by(place), place.path)))
+
     def note_sent(self, place: Place) -> None:
         """Note that nobody can overtake the caller's question now, so that the next may ask."""
         with self.lock:
@@ -76,6 +82,7 @@ class Lines(Guarded):
             place.is_resting, place.expected = True, real_seconds() + nap
             for line in place.path:
                 line.block(refusal)
+            self._recall_others(place)
             for at, line in enumerate(place.path):
                 if len(line.through) > 1:
                     self._recall(place, at)
@@ -90,6 +97,8 @@ class Lines(Guarded):
         """Take `place` out, and let the next move up. It can be repeated, after an interrupt."""
         with self.lock:
             place.is_done = True
+            if place.has_sent and not has_passed:
+                self._recall_others(place)
             for line in place.path if has_passed else ():
                 line.flow(place.may_widen)
                 if entry := line.through.pop(place, None):
@@ -148,14 +157,13 @@ class Lines(Guarded):
             if place.sleeper.loop in self.away:
                 self._set_aside(place)
             elif len(line.through) < line.width and line.keeps_order_for(place):
-                line.through[place], place.entry, line.due = best, None, None
+                line.let_through(best)
                 self._go_on(place)
             elif line.width == len(line.through) == 1:
                 ((front, entry),) = line.through.items()
                 if front.is_asking or entry < best:
                     return
                 self._recall(front, front.path.index(line))
-                front.sleeper.wake()
             else:
                 return
 
@@ -205,8 +213,22 @@ class Lines(Guarded):
     def _recall(self, place: Place, depth: int) -> None:
         """Put a place that is through a line back in that line's queue."""
         line = place.path[depth]
+        if place.is_resting:
+            place.sleeper.wake()
         self._retreat(place, depth + 1)
         line.enqueue(line.through.pop(place))
+
+    def _recall_others(self, place: Place) -> None:
+        """Take back all who are at the front beside `place`, and let in none until they are back.
+
+        A process has one ticket, so one of them may have been refused and have no claim to go next.
+        """
+        for line in place.path:
+            line.is_regrouping = len(line.through) > 1
+        for line in place.path[:]:
+            for other in [each for each in line.through if each is not place]:
+                if other in line.through and not other.is_asking:
+                    self._recall(other, other.path.index(line))
 
     def _set_aside(self, place: Place) -> None:
         aside = self.away[place.sleeper.loop]

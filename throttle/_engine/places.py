@@ -81,6 +81,7 @@ class Line:
     __slots__ = (
         *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
         *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes", "_last_run"),
+        "is_regrouping",
     )
 
     def __init__(self, stop: Stop, loop: object) -> None:
@@ -91,6 +92,7 @@ class Line:
         self.slots = 0
         self._passes = self._last_run = 0  # since it was last blocked, and before that
         self.width = 1
+        self.is_regrouping = False  # whether all who are through must be back before the next goes
         self.refusal: Refusal | None = None
         self.due: int | None = None  # The front is certain not to pass before this time.
         self.turn = 0.0  # that of the latest to pass
@@ -134,7 +136,21 @@ class Line:
     def keeps_order_for(self, place: Place) -> bool:
         """Say whether `place`, if let through now, would ask after those already through."""
         last = next(reversed(self.through), None)
-        return last is None or last.has_sent or last.sleeper.runs_before(place.sleeper)
+        if last is None or self.is_regrouping:
+            return last is None
+        return last.has_sent or last.sleeper.runs_before(place.sleeper)
+
+    def let_through(self, entry: Entry) -> None:
+        """Move a member from the queue to the front."""
+        place = entry[3]
+        self.through[place] = entry
+        place.entry = self.due = None
+        self.is_regrouping = False
+
+    def is_led_by(self, place: Place) -> bool:
+        """Say whether `place` is alone at the front, with nobody better in the queue."""
+        own, best = self.through.get(place), self.best_waiting()
+        return own is not None and len(self.through) == 1 and (best is None or own < best)
 
     def top_priority(self) -> float:
         """Return the highest priority of those whose event loops run."""

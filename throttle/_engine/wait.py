@@ -117,9 +117,9 @@ class Wait:
             self.is_watching = True
             for level in call.levels:
                 level.home.accounts.watch(level.key, place.sleeper)
-        standings = {}
-        for stop, line in zip(place.stops, place.path[:], strict=False):
-            role = LEADS if len(line.through) == 1 else JOINS
+        standings, led = {}, lines.lines_led_by(place)
+        for at, stop in enumerate(place.stops):
+            role = LEADS if at < led else JOINS
             # Where keys take turns, a long backlog gives no claim over other processes' keys.
             waited = 0 if stop.lane[2] else now - self.began
             standings[stop.level] = Standing(role, call.priority, waited)
