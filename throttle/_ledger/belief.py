@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import NamedTuple
 
 from .._model.checks import MAX_COUNT, REQUESTS
 from .._model.feedback import Quota
@@ -25,7 +24,8 @@ MARKS = 40  # that are kept of such a window, about
 AT_RESET, MAYBE_WEIGHTED, WEIGHTED, NOT_WEIGHTED, REFILLING = range(5)
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     """When a reply came, and the totals when its call left and now. Both count the call itself."""
 
     at: float
@@ -91,6 +91,8 @@ class Belief:
             due = at + (need - self._level_at(at)) / self.rate
         else:
             due = self._due_in_window(at, cost, others)
+        if due <= at:
+            return 0.0
         # Whatever was said, one call goes by then to find out.
         last = self.reset_at if self.kind == REFILLING else self.heard_at + self.longest
         return min(due, max(last, self.probe_at)) - at
@@ -107,15 +109,16 @@ class Belief:
         if number == reply.sent[CALLS]:
             self.probe_at = 0.0
         if is_latest:
-            self.longest = max(self.longest, _reset_after(quota))
-            self.limit = max(quota.limit or self.limit, quota.remaining)
+            self.limit = quota.limit or self.limit
+            if quota.remaining > self.limit:
+                self.limit = quota.remaining
+            if (reset_after := _reset_after(quota)) > self.longest:
+                self.longest = reset_after
             if self.unit not in reply.costs and not reply.is_refusal:
                 self._weigh_calls(quota, reply)
         cost = self.cost_of(reply.costs, 1)
         is_dated = quota.reset_after is not None or quota.window is not None
-        # A cost in other units than requests is only an estimate.
-        is_short = quota.remaining < cost * (1 if self.unit == REQUESTS else 4)
-        explains = reply.is_refusal and is_dated and (is_short or quota.remaining == 0)
+        explains = reply.is_refusal and is_dated and self._is_short(quota, cost)
         if explains and self.kind == MAYBE_WEIGHTED:
             self.kind = NOT_WEIGHTED
         elif explains and self.limit == was_limit:
@@ -151,11 +154,16 @@ class Belief:
             refills=self.kind == REFILLING,
         )
 
+    def _is_short(self, quota: Quota, cost: float) -> bool:
+        # A cost in other units than requests is only an estimate.
+        return not quota.remaining or quota.remaining < cost * (1 if self.unit == REQUESTS else 4)
+
     def _level_at(self, at: float) -> float:
         return min(self.limit, self.level + self.rate * (at - self.at)) if self.rate else self.level
 
     def _due_in_window(self, at: float, cost: float, others: float) -> float:
-        left = self.level - min(self.margin, max(0.0, self.limit - cost)) - cost - others
+        margin = self.margin and min(self.margin, max(0.0, self.limit - cost))
+        left = self.level - margin - cost - others
         if left < 0:
             # A weighted counter that was filled has no room at its very reset.
             may_be_full = not self.has_cycled and min(self.limit, self.spent) >= 20 * cost
@@ -240,8 +248,8 @@ class Belief:
 
     def _hear_of_window(self, quota: Quota, reply: Reply, cost: float, is_latest: bool) -> None:
         # Calls answered while this one was on its way may have been counted after it.
-        overlap = max(0.0, self._between(reply.answered_then, reply.answered, reply) - cost)
-        sure, number = quota.remaining - overlap, reply.sent_then[CALLS]
+        overlap = self._between(reply.answered_then, reply.answered, reply) - cost
+        sure, number = quota.remaining - (overlap if overlap > 0 else 0.0), reply.sent_then[CALLS]
         flying = self._between(reply.answered, reply.sent, reply)
         self.least -= 0.0 if reply.is_refusal else cost
         has_grown = is_latest and sure > self.least
@@ -269,7 +277,8 @@ class Belief:
     def _hear_of_reset(self, quota: Quota, reply: Reply, before: float, has_grown: bool) -> None:
         """Follow the reset, and tell a weighted counter by how little is left just after one."""
         reset_after = _reset_after(quota)
-        self.window = quota.window or max(self.window, quota.reset_after or 0.0)
+        if quota.window or (quota.reset_after or 0.0) > self.window:
+            self.window = quota.window or reset_after
         self.is_rounded = reset_after % 1 == 0 and self.window >= 1
         reset_at, carried = reply.at + reset_after, self.limit - before
         moved = reset_at - self.reset_at if self.number else 0.0

@@ -41,7 +41,8 @@ class Learner:
 
     def advance(self, now: int) -> bool:
         """Give up on replies that are overdue. Say whether there is anything to remember."""
-        while self.flights.count and (flight := self.flights.pop_ended(now)):
+        flights = self.flights
+        while flights.count and flights.soonest <= now and (flight := flights.pop_ended(now)):
             self._land(flight[3], is_unread=True)
         return self.active_at + IDLE > (now - self.origin) / SECOND or self.expiry() > now
 
@@ -52,9 +53,9 @@ class Learner:
         wait = self.pacer.wait(at, calls_ahead, flying)
         for belief in self.beliefs:
             cost = belief.cost_of(costs, 1)
-            if cost > 0:
-                others = belief.cost_of(ahead, calls_ahead) if ahead else 0
-                wait = max(wait, belief.wait(at, cost, others, flying))
+            others = belief.cost_of(ahead, calls_ahead) if ahead else 0
+            if cost > 0 and (own := belief.wait(at, cost, others, flying)) > wait:
+                wait = own
         return math.ceil(wait * SECOND - 0.001) if wait > 0 else 0
 
     def send(self, take: Take, now: int) -> list[object] | None:
@@ -80,10 +81,11 @@ class Learner:
         if flight:
             self._land(flight[3], not is_readable and finish.ending != CANCELLED)
         if feedback and is_readable:
-            self.active_at = (now - self.origin) / SECOND
-            left_at, costs, sent, answered = note[1:]
-            then, totals = (left_at, costs, sent, answered), (self.sent, self.answered)
-            self._learn(feedback, Reply(self.active_at, *then, *totals, feedback.refused))
+            at = self.active_at = (now - self.origin) / SECOND
+            _, left_at, costs, sent, answered = note
+            refused = feedback.refused
+            reply = Reply(at, left_at, costs, sent, answered, self.sent, self.answered, refused)
+            self._learn(feedback, reply)
 
     def resume(self, now: int) -> None:
         """Stop waiting for what a refusal asked."""

@@ -75,8 +75,9 @@ class Pacer:
     def send(self, at: float) -> None:
         """Count a call that is leaving."""
         gap = 1 / self.rate if self.rate else 0.0
-        idle = at - max(self.next_at, self.blocked_until, self.sent_at)
-        if idle > max(1.0, 2 * gap) and not self.strikes:
+        quiet = at - self.sent_at
+        idle = quiet if quiet <= 1 else at - max(self.next_at, self.blocked_until, self.sent_at)
+        if idle > 1 and idle > 2 * gap and not self.strikes:
             self.since += idle  # Time that nobody wanted says nothing of the vendor.
         elif self.plateau and not self.strikes:
             self.progress += (3 if self.progress > 2 and self.is_sure else 1) / self.horizon
@@ -88,10 +89,11 @@ class Pacer:
             self._follow_curve(self.rate + rise)
         elif self.rate and not self.strikes and self.sent_at < at:
             self.rate += 0.25
-        self.next_at = max(self.next_at, at - (0.0 if self.is_tight else min(SLACK, at))) + gap
-        self.next_at = min(self.next_at, at + gap + SLACK)
+        if gap:
+            earliest = at - (0.0 if self.is_tight else min(SLACK, at))
+            self.next_at = min(max(self.next_at, earliest) + gap, at + gap + SLACK)
         if not self.strikes:
-            self.recent = self.recent * max(0.0, 1 - (at - self.sent_at)) + 1
+            self.recent = self.recent * (1 - quiet) + 1 if quiet < 1 else 1.0
         self.sent_at, self.is_probing = at, True
 
     def accepted(self, at: float, left_at: float, number: int, shows_quotas: bool) -> None:

@@ -54,8 +54,10 @@ function builders.pacer()
       end
       p.recent = p.recent * max(0, 1 - (at - p.sent_at)) + 1
     end
-    p.next_at = max(p.next_at, at - (p.is_tight and 0 or min(SLACK, at))) + gap
-    p.next_at = min(p.next_at, at + gap + SLACK)
+    if gap > 0 then
+      local earliest = at - (p.is_tight and 0 or min(SLACK, at))
+      p.next_at = min(max(p.next_at, earliest) + gap, at + gap + SLACK)
+    end
     p.sent_at, p.is_probing = at, true
   end
 
