@@ -5,6 +5,7 @@ from __future__ import annotations
 import select
 import time
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import redis
@@ -16,8 +17,6 @@ from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from .driver import Call, RedisDriver
 from .script import SCRIPT, SHA
-
-_EVALSHA = b"$7\r\nEVALSHA\r\n$40\r\n%b\r\n" % SHA.encode()
 
 
 class DirectDriver(RedisDriver):
@@ -37,10 +36,8 @@ class DirectDriver(RedisDriver):
     def call(self, calls: Sequence[Call]) -> list[Any]:
         # Client methods would cost more than the script does, and add nothing that is needed.
         connection = self._connection
-        was_clean, self._is_clean = (
-            self._is_clean,
-            False,
-        )  # Until the end, a reply may be on its way.
+        # Until the end, a reply may be on its way.
+        was_clean, self._is_clean = self._is_clean, False
         try:
             if not was_clean or _has_been_closed(connection):
                 connection.disconnect()
@@ -195,11 +192,17 @@ _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an 
 
 def _packed(call: Call) -> bytes:
     keys, arguments = call
-    count = b"%d" % len(keys)
-    packed = [b"*%d\r\n%b" % (len(keys) + len(arguments) + 3, _EVALSHA)]
-    for each in (count, *keys, *arguments):
-        packed.append(b"$%d\r\n%b\r\n" % (len(each), each))
-    return b"".join(packed)
+    fields = keys + arguments
+    return _frame(len(keys), *map(len, fields)) % fields
+
+
+@lru_cache(maxsize=64)
+def _frame(keys: int, *lengths: int) -> bytes:
+    """Return the command, with a placeholder for each key and argument."""
+    known = (b"EVALSHA", SHA.encode(), b"%d" % keys)
+    head = b"".join(b"$%d\r\n%b\r\n" % (len(each), each) for each in known)
+    rest = b"".join(b"$%d\r\n%%b\r\n" % length for length in lengths)
+    return b"*%d\r\n%b%b" % (len(known) + len(lengths), head, rest)
 
 
 def _reply(read: Callable[..., Any], *args: object) -> Any:

@@ -26,7 +26,7 @@ _KEY_LAYOUT = "v1"
 _ALERTS_TTL = 60_000  # milliseconds
 _LISTING = 1000
 
-Call = tuple[Sequence[bytes], Sequence[bytes]]  # the keys and the arguments
+Call = tuple[tuple[bytes, ...], tuple[bytes, ...]]  # the keys and the arguments
 
 
 class RedisDriver(Driver):
@@ -75,13 +75,10 @@ class RedisDriver(Driver):
             except Exception as error:
                 raise_if_from_signal(error)
                 outcomes[letter] = error
-        sent, head = (
-            [each for each in requests.values() if each.letters],
-            self._head % (self.owner, sender),
-        )
-        replies = (
-            self.call([(list(each.keys), [each.encode(head)]) for each in sent]) if sent else []
-        )
+        sent = [each for each in requests.values() if each.letters]
+        head = self._head % (self.owner, sender)
+        calls = [(tuple(each.keys), (each.encode(head),)) for each in sent]
+        replies = self.call(calls) if calls else []
         again: list[Letter] = []
         for request, reply in zip(sent, replies, strict=True):
             reply = reply if isinstance(reply, Exception) else json.loads(reply)
@@ -119,12 +116,11 @@ class RedisDriver(Driver):
         return not (is_refused or vars(error).get("was_unsent"))
 
     def _run_plain(self, letter: Letter, take: Take, sender: int) -> Any:
-        address, (frame, *shortcut) = letter.parts[0][0], plain_request(take.charges)
-        now = b"false"
-        if address.read_clock:
-            shortcut.append(now := b"%d" % address.read_clock())
+        address, (frame, shortcut) = letter.parts[0][0], plain_request(take.charges)
+        now = b"%d" % address.read_clock() if address.read_clock else b"false"
         request = frame % (self._head % (self.owner, sender), letter.serial, now, take.rules_age)
-        (reply,) = self.call([((address.id,), (request, *shortcut))])
+        arguments = (request, shortcut, now) if address.read_clock else (request, shortcut)
+        (reply,) = self.call([((address.id,), arguments)])
         if type(reply) is int:
             return (Refusal(reply, take.charges.items[0][0]) if reply else PAID,)
         if isinstance(reply, Exception):

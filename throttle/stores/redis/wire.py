@@ -152,14 +152,14 @@ def _call_id_if_alike(earlier: Letter, letter: Letter) -> int:
 
 
 @lru_cache(maxsize=256)
-def plain_request(charges: Charges) -> tuple[bytes, bytes, bytes]:
+def plain_request(charges: Charges) -> tuple[bytes, bytes]:
     """Return the arguments for a lone plain take. The first lacks the head, serial and time."""
     assert charges.sole
     request = Request(0, 0)
     request._take(Take(charges), None)
     frame = b'[%%b,false,[%b],[%%d,false,[1,%%b,"take",1,0,0,0,false,false,%%d]]]'
-    rate = _encode(request._rate(charges.sole, None, 0)).encode()
-    return frame % next(iter(request._charges)).replace(b"%", b"%%"), b"%d" % charges.amount, rate
+    rate_and_amount = _encode([*request._rate(charges.sole, None, 0), charges.amount]).encode()
+    return frame % next(iter(request._charges)).replace(b"%", b"%%"), rate_and_amount
 
 
 @lru_cache(maxsize=256)

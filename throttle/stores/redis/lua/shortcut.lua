@@ -1,11 +1,12 @@
 -- A lone call with no end, on an account that is one bare meter, needs none of what follows this
 -- file, and is spared the cost of defining it. Its request has more arguments: ARGV[2] is the
--- amount, ARGV[3] the rate, and ARGV[4] the time, unless that is the server's.
+-- rate with the amount added at its end, and ARGV[3] the time, unless that is the server's.
 -- The reply is the wait.
 
 if ARGV[2] then
-  local amount, rate = tonumber(ARGV[2]), cjson.decode(ARGV[3])
-  now = tonumber(ARGV[4]) or server_time
+  local rate = cjson.decode(ARGV[2])
+  local amount = table.remove(rate)
+  now = ARGV[3] and tonumber(ARGV[3]) or server_time
   local stored, format = redis.pcall('HGET', KEYS[1], 'account'), FORMAT
   account = { at = now, meters = {} }
   if stored then format, account = select(2, pcall(cmsgpack.unpack, stored)) end
@@ -17,7 +18,7 @@ if ARGV[2] then
     local id, meter = next(account.meters)
     local is_same = id == rate[ID] and meter.rate[COUNT] == rate[COUNT]
     if not id or (is_same and not next(account.meters, id)) then
-      hash = { key = KEYS[1], loaded = {}, changed = {}, has_clock = ARGV[4] }
+      hash = { key = KEYS[1], loaded = {}, changed = {}, has_clock = ARGV[3] }
       local algorithm = use[rate[ALGORITHM]]
       meter = meter or algorithm.new(rate, now)
       local wait = algorithm.wait(meter, rate, now, amount)
