@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from .clock import naps_within, real_seconds
@@ -126,7 +127,8 @@ class Errands:
         errands: deque[Callable[[], None]] = deque()
 
         def step() -> None:
-            while errands:
-                errands.popleft()()
+            with suppress(IndexError):  # A caller that gives up empties it.
+                while True:
+                    errands.popleft()()
 
         self._errands, self._worker = errands, Worker(step, "throttle-errand")

@@ -153,7 +153,7 @@ class MemoryAccounts(Accounts, Guarded):
 
     def apply(self, key: Hashable, operation: Operation) -> Any:
         with self.lock:
-            account = self._records.recent.get(key)
+            account = found = self._records.recent.get(key)
             if type(account) is Account:
                 read = time.monotonic_ns
                 now = read() // 1000 if read is self._timeline.native else self._timeline.now()
@@ -165,7 +165,8 @@ class MemoryAccounts(Accounts, Guarded):
             else:
                 account = self._account(key, operation, now := self._timeline.now())
             answer = account.apply(operation, now)
-            if answer is PAID:  # Other calls are likely to want the whole account again.
+            # A key that comes again, and needs its whole account, is left for the sweep to shrink.
+            if answer is PAID and (found is None or operation.charges.sole):  # type: ignore[union-attr]
                 self._records.recent[key] = _compact(account, now) or account
             if now >= self._sweep_at:
                 self._sweep(now)
