@@ -145,6 +145,7 @@ class Scenario:
     change: float = 1  # what the sizes are multiplied by, a third of the way through
     change_back: bool = False  # after another third
     rival: float = 0  # the share of the quota that another program tries to take
+    strays: float = 0  # the share of calls that get a bare 503, whatever the rate
     trip: float = 0.025  # seconds each way, on average
     work: float = 0.05  # seconds at the server, on average
     callers: int = 40
@@ -239,7 +240,10 @@ def simulate(scenario, limited=learning, seed=0):
     @limited(scenario, loop.time)
     async def call(tokens):
         await asyncio.sleep(trip())
-        reply = vendor.reply(loop.time(), tokens)
+        if scenario.strays and dice.random() < scenario.strays:
+            reply = SimpleNamespace(status_code=503, headers={})
+        else:
+            reply = vendor.reply(loop.time(), tokens)
         replies.append((loop.time(), reply.status_code))
         work = dice.uniform(0, 2 * scenario.work) if reply.status_code == 200 else 0
         await asyncio.sleep(work + scenario.trip * dice.uniform(0.4, 1.6))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from simulation import SCENARIOS, Leaky, Scenario, SkippingLoop, Vendor, simulate
+from simulation import SCENARIOS, Aligned, Leaky, Scenario, SkippingLoop, Vendor, Weighted, simulate
 from throttle import Feedback, Quota, RateLimiter, rate_limited
 
 BY_NAME = {each.name: each for each in SCENARIOS}
@@ -48,6 +48,26 @@ def test_the_rounding_of_a_short_windows_reset_is_not_waited_out(name):
 def test_a_retry_after_that_is_longer_than_needed_does_not_lower_the_rate():
     result = simulate(BY_NAME["Retry-After, weighted"])
     assert (result.used >= 0.8, result.refused <= 0.01) == (True, True)
+
+
+def test_nor_does_it_keep_a_slow_rate_low():
+    scenario = Scenario("", ((Weighted, 60, 60),), asks_to_wait=True, seconds=1800)
+    result = simulate(scenario, seed=1)
+    assert (result.used >= 0.8, result.refused <= 0.01) == (True, True)
+
+
+def test_a_burst_of_two_does_not_bring_the_same_refusals_round_and_round():
+    result = simulate(Scenario("", ((Leaky, 2, 1),)))
+    assert (result.used >= 0.9, result.refused <= 0.01) == (True, True)
+
+
+def test_a_raised_limit_on_a_window_is_found_without_headers():
+    assert simulate(Scenario("", ((Aligned, 100, 10),), change=3)).used >= 0.8
+
+
+@pytest.mark.parametrize(("name", "least"), [("aligned", 0.9), ("bare leaky", 0.7)])
+def test_a_503_in_every_hundred_calls_at_any_rate_does_not_bring_calls_to_a_crawl(name, least):
+    assert simulate(dataclasses.replace(BY_NAME[name], strays=0.01)).used >= least
 
 
 def test_a_retry_after_for_the_rest_of_a_gap_makes_the_gap_longer(clock):
@@ -98,6 +118,12 @@ def test_two_minutes_after_an_outage_of_ten_the_old_rate_is_back():
     accepted = calls_to(lambda at: bare(503) if 200 < at < 800 else vendor.reply(at, 0), 940)
     before, after = (sum(start < at < start + 20 for at in accepted) for start in (180, 920))
     assert after >= 0.9 * before > 150
+
+
+def test_a_minute_after_a_blip_of_ten_seconds_it_is_back_too():
+    vendor = Vendor(Scenario("", ((Leaky, 20, 1),)))
+    accepted = calls_to(lambda at: bare(503) if 200 < at < 210 else vendor.reply(at, 0), 270)
+    assert sum(250 < at < 270 for at in accepted) >= 0.9 * 20 * 20
 
 
 def test_one_stray_refusal_at_the_start_is_soon_made_good():

@@ -127,6 +127,9 @@ def test_a_sample_has_what_was_learned(sample, request, tmp_path):
         (500, False),
         (9000, True),
     ]
+    with old.permit(mode="raise") as permit:
+        permit.observe(None)
+    assert old.status().learned.quotas[0].remaining == 400
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])

@@ -2,7 +2,8 @@
 
 After a refusal, single probes go until one is accepted. What was accepted since the recovery
 before is then the `plateau`. The rate restarts below it, lingers near it, and rises ever faster
-beyond it. That is counted in calls, so that refusals stay a small share at any speed.
+beyond it. That is counted in calls, so that refusals stay a small share at any speed. Refusals
+that slowing down does not prevent are strays, and as many as have been seen are then overlooked.
 """
 
 from __future__ import annotations
@@ -20,6 +21,9 @@ DOUBTFUL = 40.0  # the same, for one that is not
 GUESSED = 16.0  # and for one that a single stray refusal could have made
 LONGEST_GAP = 3600.0
 CAUTION = 0.2  # the most that the rate rises in one downtime, where refusals ask for waits
+DOUBTS = 4.0  # after which refusals are taken for strays
+LEEWAY = 4.0  # the most strays that are overlooked in quick succession
+STRAYS_LAST = 4000  # calls, about, after which strays have to be found again
 
 
 @dataclass(slots=True)
@@ -40,6 +44,7 @@ class Pacer:
     backoff: float = 0.0
     is_probing: bool = False
     is_lesson: bool = False  # whether no quota explains them
+    is_bare: bool = False  # whether the latest asked for no wait
     refused_at: float = 0.0
     downtime: float = 0.0
     longest_downtime: float = 0.0  # that was no outage
@@ -54,6 +59,12 @@ class Pacer:
     is_sure: bool = False
     best: float = 0.0  # an earlier plateau, to be regained
     is_tight: bool = False  # whether the vendor allows no burst
+
+    # Strays: refusals that come at any rate, as from a flaky server, and so teach nothing.
+    doubts: float = 0.0  # recent lessons that slowing down should have prevented
+    doubted_calls: float = 0.0  # accepted meanwhile
+    stray_share: float = 0.0  # of calls
+    leeway: float = 0.0  # the refusals that can now be taken for strays
 
     # The measurement: `count` calls have been accepted `since` the latest recovery.
     since: float = 0.0
@@ -109,6 +120,9 @@ class Pacer:
             if self.rate > UNLIMITED:
                 self.rate = 0.0
         self.count += 1
+        if self.stray_share:
+            self.leeway = min(LEEWAY, self.leeway + 2 * self.stray_share)
+            self.stray_share *= 1 - 1 / STRAYS_LAST
         if self.is_tight and self.rate and self.latency * self.rate < 1:
             # Only the reply proves that a call has arrived. Count from it, as far as is cheap.
             head_start = self.latency * self.latency * self.rate
@@ -134,7 +148,7 @@ class Pacer:
             self.refused_at, self.is_lesson = at, False
             self.backoff = 0.05 if is_explained else self._first_backoff(at, gap)
         self.strikes, self.cut, self.is_probing = self.strikes + 1, sent, False
-        self.trip = at - left_at
+        self.trip, self.is_bare = at - left_at, not asked
         self.is_lesson = self.is_lesson or not is_explained
         if not asked or self.strikes > 2:
             self.blocked_until = max(self.blocked_until, at + self.backoff)
@@ -157,6 +171,11 @@ class Pacer:
         if not self.is_lesson:
             return
         downtime, span, count = left_at - self.refused_at, left_at - self.since, self.count
+        is_brief = strikes == 1 and downtime < 2 + span / 20
+        may_be_stray = self.is_bare and strikes <= 2
+        if may_be_stray and self.leeway >= strikes:
+            self.leeway -= strikes
+            return
         self.since, self.count = left_at, 0
         # A long window looks like an outage too, but comes again.
         is_long = strikes > 3 and downtime > max(OUTAGE, 3 * self.longest_downtime)
@@ -169,10 +188,13 @@ class Pacer:
             # So few may only mean that the quota had been spent before we came. Start again.
             self.rate, self.measured = 1.0, max(count, 1) / span
             return
-        is_first = not self.plateau
-        plateau, horizon = self._measure(count, span, strikes == 1 and downtime < 2 + span / 20)
+        is_first, finds_strays = not self.plateau, self._doubt(count, may_be_stray)
+        # Refusals that went on for a while may have been a blip: keep the old rate in sight.
+        may_be_blip = self.is_sure and self.plateau > 1 and not is_brief
+        earlier = self.plateau if may_be_blip else self.best / 2
+        plateau, horizon = self._measure(count, span, is_brief)
         self.plateau, self.is_sure = max(plateau, self._slowest()), horizon >= HORIZON
-        self.best = max(self.plateau if self.is_sure else 0.0, self.best / 2)
+        self.best = max(self.plateau if self.is_sure else 0.0, earlier)
         # Each refusal costs a few round trips and its downtime, which at speed are many calls.
         self.horizon = max(
             horizon * max(1.0, self.plateau * self.trip / 4),
@@ -180,8 +202,24 @@ class Pacer:
         )
         # The first probes came too seldom to measure anything but a lower bound.
         self.progress, self.downtime = 1.0 if is_first and plateau > 1 else 0.0, downtime
+        if finds_strays:  # Take back the cuts that they caused, from the steep part of the curve.
+            self.progress = 2.7
         self._follow_curve()
         self.next_at = left_at + 1 / self.rate
+
+    def _doubt(self, count: int, may_be_stray: bool) -> bool:
+        """Count a lesson that came below a rate that had been accepted. Say if strays are found."""
+        if not may_be_stray or self.progress >= 1 or not self.plateau:
+            self.doubts, self.doubted_calls = self.doubts / 2, self.doubted_calls / 2
+            return False
+        # Refusals in quick succession are what a lowered limit brings.
+        self.doubts += min(1.0, count / 10) / (2 if self.is_tight else 1)
+        self.doubted_calls += count
+        if self.doubts < DOUBTS:
+            return False
+        self.stray_share, self.leeway = self.doubts / self.doubted_calls, LEEWAY
+        self.doubts = self.doubted_calls = 0.0
+        return True
 
     def _measure(self, count: int, span: float, is_brief: bool) -> tuple[float, float]:
         """Return the new plateau and horizon. A doubtful plateau is left behind sooner."""
@@ -194,16 +232,18 @@ class Pacer:
                 return measured, guessed
             if is_brief:
                 return max(measured, 0.4 * self.recent if self.recent > 50 else 0.0), DOUBTFUL
-            return measured, 2 * DOUBTFUL if measured > 1 else horizon
+            can_spare_refusals = measured > 1 or (self.longest_asked and count >= 30)
+            return measured, 2 * DOUBTFUL if can_spare_refusals else horizon
         if self.longest_asked and self.rate > measured and not self.is_tight:
             # The wait asked for may be far longer than was needed, which spoils the measurement.
             return math.sqrt(self.rate * math.sqrt(self.rate * measured)), horizon
         if count < 10 and not self.is_tight:
             return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
         if count < 10:
-            return measured, guessed
-        if not is_brief:
-            return measured, horizon
+            return measured, max(guessed, self.horizon / 4)
+        if not is_brief:  # Far up the curve, the mean lags behind a limit that has been raised.
+            lag = max(1.0, self.rate / measured) if self.progress > 2.5 else 1.0
+            return measured * math.sqrt(math.sqrt(lag)), horizon
         # Room that went unused early on is lost, so the truth is nearer to where the rate ended.
         if self.is_tight:
             return max(measured, 0.97 * self.rate), horizon

@@ -2,12 +2,13 @@ function builders.pacer()
   local pacer = {}
   local UNLIMITED, SLACK, LONGEST_BACKOFF, OUTAGE, REGAIN = 2000, 0.025, 45, 20, 20
   local HORIZON, DOUBTFUL, GUESSED, LONGEST_GAP, CAUTION = 400, 40, 16, 3600, 0.2
+  local DOUBTS, LEEWAY, STRAYS_LAST = 4, 4, 4000
 
   function pacer.new()
     local p = { rate = 1 }
     local numbers = 'next_at sent_at blocked_until recent latency strikes cut backoff refused_at '
       .. 'downtime longest_downtime trip longest_asked plateau horizon progress best since count '
-      .. 'measured'
+      .. 'measured doubts doubted_calls stray_share leeway'
     for field in numbers:gmatch('%S+') do p[field] = 0 end
     return p
   end
@@ -74,7 +75,8 @@ function builders.pacer()
       p.is_tight = count <= 2
       if p.is_tight then return measured, guessed end
       if is_brief then return max(measured, p.recent > 50 and 0.4 * p.recent or 0), DOUBTFUL end
-      return measured, measured > 1 and 2 * DOUBTFUL or horizon
+      local can_spare_refusals = measured > 1 or p.longest_asked > 0 and count >= 30
+      return measured, can_spare_refusals and 2 * DOUBTFUL or horizon
     end
     if p.longest_asked > 0 and p.rate > measured and not p.is_tight then
       return math.sqrt(p.rate * math.sqrt(p.rate * measured)), horizon
@@ -82,11 +84,27 @@ function builders.pacer()
     if count < 10 and not p.is_tight then
       return math.sqrt(measured * min(max(before, measured), 3 * measured)), horizon
     end
-    if count < 10 then return measured, guessed end
-    if not is_brief then return measured, horizon end
+    if count < 10 then return measured, max(guessed, p.horizon / 4) end
+    if not is_brief then
+      local lag = p.progress > 2.5 and max(1, p.rate / measured) or 1
+      return measured * math.sqrt(math.sqrt(lag)), horizon
+    end
     if p.is_tight then return max(measured, 0.97 * p.rate), horizon end
     if p.progress > 2.5 and p.is_sure then return max(measured, 0.7 * p.rate), 3 * DOUBTFUL end
     return measured + min(max(0, p.rate - measured), measured / 3) / 4, horizon
+  end
+
+  local function doubt(p, count, may_be_stray)
+    if not may_be_stray or p.progress >= 1 or p.plateau == 0 then
+      p.doubts, p.doubted_calls = p.doubts / 2, p.doubted_calls / 2
+      return false
+    end
+    p.doubts = p.doubts + min(1, count / 10) / (p.is_tight and 2 or 1)
+    p.doubted_calls = p.doubted_calls + count
+    if p.doubts < DOUBTS then return false end
+    p.stray_share, p.leeway = p.doubts / p.doubted_calls, LEEWAY
+    p.doubts, p.doubted_calls = 0, 0
+    return true
   end
 
   local function recover(p, left_at)
@@ -94,6 +112,12 @@ function builders.pacer()
     p.strikes = 0
     if not p.is_lesson then return end
     local downtime, span, count = left_at - p.refused_at, left_at - p.since, p.count
+    local is_brief = strikes == 1 and downtime < 2 + span / 20
+    local may_be_stray = p.is_bare and strikes <= 2
+    if may_be_stray and p.leeway >= strikes then
+      p.leeway = p.leeway - strikes
+      return
+    end
     p.since, p.count = left_at, 0
     local lost = downtime * (p.rate > 0 and p.rate or UNLIMITED)
     local had_outage = p.had_outage
@@ -104,13 +128,15 @@ function builders.pacer()
       p.rate, p.measured = 1, max(count, 1) / span
       return
     end
-    local is_first = p.plateau == 0
-    local plateau, horizon = measure(p, count, span, strikes == 1 and downtime < 2 + span / 20)
+    local is_first, finds_strays = p.plateau == 0, doubt(p, count, may_be_stray)
+    local earlier = p.is_sure and p.plateau > 1 and not is_brief and p.plateau or p.best / 2
+    local plateau, horizon = measure(p, count, span, is_brief)
     p.plateau, p.is_sure = max(plateau, slowest(p)), horizon >= HORIZON
-    p.best = max(p.is_sure and p.plateau or 0, p.best / 2)
+    p.best = max(p.is_sure and p.plateau or 0, earlier)
     local costly = (p.longest_asked > 0 and 20 or 3) * p.plateau * downtime
     p.horizon = max(horizon * max(1, p.plateau * p.trip / 4), min(count, costly))
     p.progress, p.downtime = is_first and plateau > 1 and 1 or 0, downtime
+    if finds_strays then p.progress = 2.7 end
     follow_curve(p)
     p.next_at = left_at + 1 / p.rate
   end
@@ -126,6 +152,10 @@ function builders.pacer()
       if p.rate > UNLIMITED then p.rate = 0 end
     end
     p.count = p.count + 1
+    if p.stray_share > 0 then
+      p.leeway = min(LEEWAY, p.leeway + 2 * p.stray_share)
+      p.stray_share = p.stray_share * (1 - 1 / STRAYS_LAST)
+    end
     if p.is_tight and p.rate > 0 and p.latency * p.rate < 1 then
       p.next_at = max(p.next_at, at - p.latency * p.latency * p.rate + 1 / p.rate)
     end
@@ -151,7 +181,8 @@ function builders.pacer()
       p.refused_at, p.is_lesson = at, false
       p.backoff = is_explained and 0.05 or first_backoff(p, at, gap_of(p))
     end
-    p.strikes, p.cut, p.is_probing, p.trip = p.strikes + 1, sent, false, at - left_at
+    p.strikes, p.cut, p.is_probing = p.strikes + 1, sent, false
+    p.trip, p.is_bare = at - left_at, asked == 0
     p.is_lesson = p.is_lesson or not is_explained
     if asked == 0 or p.strikes > 2 then p.blocked_until = max(p.blocked_until, at + p.backoff) end
   end
