@@ -38,6 +38,29 @@ def test_eight_processes_make_the_tables_at_once(postgres_server, table):
         assert sum(int(each.stdout.read()) for each in racers) == 50
 
 
+def test_tables_made_while_a_process_looks_for_them_are_known_as_ours(postgres_server, table):
+    # The server's own lookup is shadowed by one that stalls after its statement has begun.
+    postgres_server.query(
+        f"""CREATE SCHEMA {table};
+        CREATE FUNCTION {table}.to_regclass(text) RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+        BEGIN
+            PERFORM pg_advisory_xact_lock(7);
+            PERFORM FROM pg_am;
+            RETURN pg_catalog.to_regclass($1);
+        END $$"""
+    )
+    urls = postgres_server.url, f"{postgres_server.url}&options=-csearch_path%3D{table},pg_catalog"
+    stores = [PostgresStore(url, table=f"{table}.limits", timeout=20) for url in urls]
+    quick, slow = (RateLimiter(2, 60, name="api", store=store) for store in stores)
+    with psycopg.connect(postgres_server.url) as holder:
+        holder.execute("SELECT pg_advisory_xact_lock(7)")
+        slow_answer = in_thread(slow.allow, None)
+        waiting = "SELECT pid FROM pg_locks WHERE objid = 7 AND NOT granted"
+        wait_until(lambda: postgres_server.query(waiting))
+        assert quick.allow(None)
+    assert (slow_answer.result(), quick.allow(None)) == (True, False)
+
+
 def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table):
     postgres_server.query(f"CREATE ROLE {table} LOGIN; CREATE SCHEMA {table}")
     postgres_server.query(f"GRANT USAGE ON SCHEMA {table} TO {table}")

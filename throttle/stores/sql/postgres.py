@@ -32,6 +32,9 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _FORMAT = "throttle format 1"
+# to_regclass alone sees a table made since the statement began, whose comment is not yet visible.
+_LOOK = """SELECT obj_description(oid, 'pg_class')
+    FROM to_regclass(?) AS found JOIN pg_class ON oid = found"""
 _BUSY = (psycopg.errors.QueryCanceled, psycopg.errors.LockNotAvailable)
 _MOST_STALLS = 2  # of this process, that one transaction is begun again for
 
@@ -181,13 +184,9 @@ class PostgresDriver(SqlDriver):
 
     def _prepare(self, sql: PostgresTransaction) -> None:
         """Make the tables, unless they are there."""
-        look = (
-            "SELECT found IS NOT NULL, obj_description(found, 'pg_class') FROM to_regclass(?) found"
-        )
         name = [spelt("{t}", self._table)]
         schema = [*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'"]
-        ((exists, comment),) = sql.read(look, name)
-        if not exists:
+        if not (found := sql.read(_LOOK, name)):
             sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()])
             sql.write("SELECT pg_advisory_xact_lock(?::bigint)", [(crc32(name[0].encode()),)])
             try:
@@ -206,8 +205,8 @@ class PostgresDriver(SqlDriver):
                 reason = error.diag.message_primary
                 mend = f"Have a role that may create tables run:{script}"
                 raise type(error)(f"{reason}. {mend}") from error
-            ((exists, comment),) = sql.read(look, name)
-        if comment != _FORMAT:
+            found = sql.read(_LOOK, name)
+        if (comment := found[0][0] if found else None) != _FORMAT:
             is_newer = str(comment).startswith("throttle format")
             mend = "upgrade throttle" if is_newer else "give throttle its own, with table="
             raise psycopg.ProgrammingError(f"table {name[0]} does not have {_FORMAT}: {mend}")
