@@ -190,7 +190,10 @@ def lines():
 
     for kind in ("tenants", "priorities"):
         sizes = ((100, 10), (100_000, 10_000))
-        small, large = (asyncio.run(seconds_among(*size, kind == "tenants")) for size in sizes)
-        for step, few, many in zip(("joining", "leaving"), small, large, strict=True):
-            title = f"{step} among 100,000 over 10,000 {kind}, over among 100 ({few * 1e6:.0f} us),"
-            target(title, many / few, at_most=2)
+        rounds = [
+            [asyncio.run(seconds_among(*size, kind == "tenants")) for size in sizes]
+            for _ in range(3)
+        ]
+        for at, step in enumerate(("joining", "leaving")):
+            ratio = median(many[at] / few[at] for few, many in rounds)
+            target(f"{step} among 100,000 over 10,000 {kind}, over among 100,", ratio, at_most=2)

@@ -30,7 +30,7 @@ _CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
 # Seconds.
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.002, 0.05  # Quicker retries starve the lock's holder.
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.004, 0.1  # Quicker retries starve the lock's holder.
 _FILE_CHECK = 0.01  # between looks at whether the path still leads to our file
 
 _dice = SystemRandom()  # A seeded one would repeat in forks.
