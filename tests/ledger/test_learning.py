@@ -2,12 +2,23 @@
 
 import asyncio
 import dataclasses
+import random
 from statistics import mean
 from types import SimpleNamespace
 
 import pytest
 
-from simulation import SCENARIOS, Aligned, Leaky, Scenario, SkippingLoop, Vendor, Weighted, simulate
+from simulation import (
+    SCENARIOS,
+    Aligned,
+    Leaky,
+    Scenario,
+    SkippingLoop,
+    Vendor,
+    Weighted,
+    ietf,
+    simulate,
+)
 from throttle import Feedback, Quota, RateLimiter, rate_limited
 
 BY_NAME = {each.name: each for each in SCENARIOS}
@@ -174,3 +185,33 @@ def test_a_log_with_a_long_window_is_not_taken_for_a_weighted_counter():
 def test_nor_is_a_window_of_one_second_whose_reset_is_always_rounded_to_one(seed):
     scenario = dataclasses.replace(BY_NAME["aligned, one second"], seconds=120)
     assert simulate(scenario, seed=seed).refused == 0
+
+
+def statuses_from_cold(dice):
+    """Return what 60 calls to a window of one second get, when one trip in five stalls."""
+    loop, vendor = SkippingLoop(), Vendor(BY_NAME["aligned, one second"])
+
+    def trip():
+        return asyncio.sleep(dice.uniform(0, 0.02) + (dice.random() < 0.2) * dice.uniform(0, 0.4))
+
+    @rate_limited(learn=True, mode="block", clock=loop.time)
+    async def call(offset):
+        await trip()
+        reply = vendor.reply(loop.time() + offset, 0)
+        await trip()
+        return reply
+
+    async def everyone():
+        return await asyncio.gather(*map(call, [dice.random()] * 60))
+
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return {reply.status_code for reply in runner.run(everyone())}
+
+
+def test_nor_is_it_at_the_start_when_replies_come_late_and_out_of_order():
+    assert [seed for seed in range(100) if statuses_from_cold(random.Random(seed)) != {200}] == []
+
+
+def test_a_weighted_counter_with_a_short_window_is_told_while_calls_are_on_their_way():
+    result = simulate(Scenario("", ((Weighted, 30, 3),), ietf, callers=20, seconds=120))
+    assert (result.used >= 0.9, result.refused) == (True, 0)

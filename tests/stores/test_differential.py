@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulation import SCENARIOS, Leaky, Scenario, learning, simulate
+from simulation import SCENARIOS, Leaky, Scenario, Weighted, ietf, learning, simulate
 from support import ALGORITHMS, Boom
 from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, Rule
 from throttle.http import feedback
@@ -245,11 +245,12 @@ REPLAYED = (
     *("aligned, lowered", "leaky, a rival", "Retry-After, weighted", "Retry-After, aligned"),
 )
 FLAKY = Scenario("flaky", ((Leaky, 100, 1),), strays=0.04)
+SHORT = Scenario("weighted, three seconds", ((Weighted, 30, 3),), ietf)
 
 
 @pytest.mark.parametrize(
     "scenario",
-    [FLAKY, *(each for each in SCENARIOS if each.name in REPLAYED)],
+    [FLAKY, SHORT, *(each for each in SCENARIOS if each.name in REPLAYED)],
     ids=str,
 )
 def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenario):

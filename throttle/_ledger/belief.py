@@ -84,7 +84,7 @@ class Belief:
 
     def wait(self, at: float, cost: float, others: float, flying: int) -> float:
         """Return the time until `cost` fits beside what `others` wait for."""
-        if self.kind == MAYBE_WEIGHTED and flying:
+        if self.kind == MAYBE_WEIGHTED and flying and self.probe_at > at:
             return self.probe_at - at
         if self.rate:
             need = min(cost + others + self._spare(cost, flying), self.limit)
@@ -297,7 +297,9 @@ class Belief:
             is_safe = self.least - self._between(reply.answered, reply.sent, reply) >= 1
             is_like_log = self.marks and self.lifetime <= self.window
             may_be = self.limit >= 4 and quota.reset_after and not is_like_log
-            if may_be and (is_safe or not self.has_grown):
+            # In a short window, rounding and a slow reply can move the reset as far.
+            has_passed = reply.left_at + max(0.0, reset_after - ROUNDING) >= self.reset_at
+            if may_be and (has_grown or has_passed) and (is_safe or not self.has_grown):
                 self.kind, self.doubted_at = MAYBE_WEIGHTED, reply.at
         if self.kind not in (MAYBE_WEIGHTED, WEIGHTED):
             self.rate = 0.0

@@ -78,7 +78,7 @@ function builders.belief()
   end
 
   function belief.wait(b, at, cost, others, flying)
-    if b.kind == MAYBE_WEIGHTED and flying > 0 then return b.probe_at - at end
+    if b.kind == MAYBE_WEIGHTED and flying > 0 and b.probe_at > at then return b.probe_at - at end
     local due
     if b.rate > 0 then
       local need = min(cost + others + spare(b, cost, flying), b.limit)
@@ -152,7 +152,8 @@ function builders.belief()
       local is_safe = b.least - between(b, reply.answered, reply.sent, reply) >= 1
       local is_like_log = b.marks[1] and b.lifetime <= b.window
       local may_be = b.limit >= 4 and nonzero(quota.reset_after) and not is_like_log
-      if may_be and (is_safe or not b.has_grown) then
+      local has_passed = reply.left_at + max(0, reset_after - ROUNDING) >= b.reset_at
+      if may_be and (has_grown or has_passed) and (is_safe or not b.has_grown) then
         b.kind, b.doubted_at = MAYBE_WEIGHTED, reply.at
       end
     end
