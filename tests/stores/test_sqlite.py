@@ -137,6 +137,20 @@ def test_a_full_disk(path):
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
 
 
+def test_a_process_that_only_refuses_shows_others_that_it_is_not_stuck(path):
+    limiter = limiter_at(path, 1, 3600, timeout=0.2)
+    assert limiter.allow("k")
+    with closing(sqlite3.connect(path)) as waiter:
+        versions = set()
+
+        def has_seen_commits():
+            assert not limiter.allow("k")
+            versions.update(*waiter.execute("PRAGMA data_version"))
+            return len(versions) > 2
+
+        wait_until(has_seen_commits)
+
+
 def test_a_busy_file_is_no_outage(path):
     racer = """
         import sys, time

@@ -72,6 +72,7 @@ class _SQLiteDriver(SqlDriver):
         super().__init__(timeout, lease)
         self._file = _File(path)
         self._openings_seen = 0
+        self._next_touch = 0.0
 
     def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
         file, backoff, progress = self._file, _FIRST_BACKOFF, None
@@ -81,7 +82,12 @@ class _SQLiteDriver(SqlDriver):
                     with file.connect() as connection:
                         if writes:
                             connection.execute("BEGIN IMMEDIATE")
-                        return work(SQLiteTransaction(connection))
+                        result = work(sql := SQLiteTransaction(connection))
+                        # Refusals commit nothing, so to others a run of them looks like a hang.
+                        if writes and (now := real_seconds()) > self._next_touch:
+                            self._next_touch = now + self.timeout / 4
+                            sql.touch()
+                        return result
                 except self.errors as error:
                     raise_if_from_signal(error)
                     is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in _BUSY

@@ -48,6 +48,10 @@ class SQLiteTransaction(Transaction):
     def write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         self._connection.executemany(_spelt(statement), rows)
 
+    def touch(self) -> None:
+        """Make a write that changes nothing, but that other connections can notice."""
+        self._connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+
 
 def prepare(connection: sqlite3.Connection, path: str) -> None:
     """Bring the file to today's format. Refuse, without writing, one that is not ours to write."""
