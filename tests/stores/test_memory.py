@@ -1,13 +1,33 @@
 import contextlib
+import functools
 import gc
 import threading
+import traceback
 import tracemalloc
 import weakref
 
 import pytest
 
-from support import ALGORITHMS, passes, wait_until
+from support import ALGORITHMS, in_forked_child, passes, wait_until
 from throttle import RateLimiter, limiter_of, rate_limited
+
+
+def alone(test):
+    """Run a test in a fork, since tracemalloc also counts the threads that earlier tests left."""
+
+    def has_passed(fixtures):
+        try:
+            test(**fixtures)
+        except Exception:
+            traceback.print_exc()
+            return False
+        return True
+
+    @functools.wraps(test)
+    def forked(**fixtures):
+        assert in_forked_child(lambda: has_passed(fixtures))()
+
+    return forked
 
 
 @contextlib.contextmanager
@@ -41,6 +61,7 @@ def test_a_crowd_of_keys_keeps_its_usage(clock):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@alone
 def test_expired_keys_give_their_memory_back(algorithm, clock):
     limiter, keys = RateLimiter(10, 60, algorithm=algorithm, clock=clock), range(1000, 21_000)
     keys = list(keys)
@@ -56,6 +77,7 @@ def test_expired_keys_give_their_memory_back(algorithm, clock):
         assert alive() <= 0.05 * full
 
 
+@alone
 def test_timestamped_keys_are_forgotten_once_behind_and_idle(clock):
     limiter = RateLimiter(1, 10, clock=clock)
     with measuring() as alive:
@@ -68,6 +90,7 @@ def test_timestamped_keys_are_forgotten_once_behind_and_idle(clock):
         assert alive() <= 0.05 * full
 
 
+@alone
 def test_a_busy_key_under_a_generous_limit_stays_small(clock):
     limiter = RateLimiter(10**9, 1, clock=clock)
     with measuring() as alive:
@@ -77,6 +100,7 @@ def test_a_busy_key_under_a_generous_limit_stays_small(clock):
         assert alive() < 50_000
 
 
+@alone
 def test_finished_calls_leave_nothing(clock):
     limiter = RateLimiter(1, 1, max_in_flight=1, clock=clock)
     with measuring() as alive:
@@ -85,6 +109,7 @@ def test_finished_calls_leave_nothing(clock):
         assert alive() < 50_000
 
 
+@alone
 def test_dropped_limiters_leave_no_thread_and_no_memory():
     threads = set(threading.enumerate())
     with measuring() as alive:
