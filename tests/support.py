@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -124,6 +125,8 @@ def in_forked_child(function):
         succeeded = False
         try:
             succeeded = function() is True
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(0 if succeeded else 1)
     return lambda: os.waitpid(child, 0)[1] == 0

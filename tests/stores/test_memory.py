@@ -2,7 +2,6 @@ import contextlib
 import functools
 import gc
 import threading
-import traceback
 import tracemalloc
 import weakref
 
@@ -15,17 +14,9 @@ from throttle import RateLimiter, limiter_of, rate_limited
 def alone(test):
     """Run a test in a fork, since tracemalloc also counts the threads that earlier tests left."""
 
-    def has_passed(fixtures):
-        try:
-            test(**fixtures)
-        except Exception:
-            traceback.print_exc()
-            return False
-        return True
-
     @functools.wraps(test)
     def forked(**fixtures):
-        assert in_forked_child(lambda: has_passed(fixtures))()
+        assert in_forked_child(lambda: test(**fixtures) is None)()
 
     return forked
 
