@@ -1,6 +1,7 @@
 """Priorities, and the turns that keys take at a parent."""
 
 import asyncio
+import random
 import time
 
 import pytest
@@ -112,6 +113,29 @@ def test_priority_beats_turns(make, top):
     tenants = make(within=top)
     calls = [("a", tenants, "a", {})] * 3 + [("b", tenants, "b", {"priority": 1})] * 3
     assert order_of(top, calls) == "bbbaaa"
+
+
+def test_order_holds_on_a_busy_loop_where_alerts_wake_tasks_early(shared_store, name):
+    top = RateLimiter(max_in_flight=1, name=f"{name}-top", store=shared_store)
+    tenants = RateLimiter(within=top, name=name, store=shared_store)
+    order, tasks, chance = [], [], random.Random(0)
+
+    async def call(priority):
+        async with tenants.permit(priority, priority=priority):
+            order.append(priority)
+
+    async def main():
+        with top.permit():
+            for priority in range(10):  # Each leads in its turn, and so listens for alerts.
+                tasks.extend(asyncio.create_task(call(priority)) for _ in range(3))
+                await until(lambda key=priority: tenants.status(key).waiting == 3)
+                await asyncio.sleep(0.02)
+        while not all(task.done() for task in tasks):
+            time.sleep(chance.choice([0, 0, 0.002, 0.025]))
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+    assert order == sorted([*range(10)] * 3, reverse=True)
 
 
 def test_a_key_that_its_own_limit_stops_holds_up_nobody(make, name):

@@ -156,7 +156,7 @@ class Lines(Guarded):
             place = best[3]
             if place.sleeper.loop in self.away:
                 self._set_aside(place)
-            elif len(line.through) < line.width and line.keeps_order_for(place):
+            elif line.has_room():
                 line.let_through(best)
                 self._go_on(place)
             elif line.width == len(line.through) == 1:

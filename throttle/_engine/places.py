@@ -133,12 +133,12 @@ class Line:
             heappop(queue)
         return queue[0] if queue else None
 
-    def keeps_order_for(self, place: Place) -> bool:
-        """Say whether `place`, if let through now, would ask after those already through."""
+    def has_room(self) -> bool:
+        """Say whether one more may go through, and would be sure to ask after those who have."""
         last = next(reversed(self.through), None)
-        if last is None or self.is_regrouping:
-            return last is None
-        return last.has_sent or last.sleeper.runs_before(place.sleeper)
+        if last is None:
+            return True
+        return len(self.through) < self.width and last.has_sent and not self.is_regrouping
 
     def let_through(self, entry: Entry) -> None:
         """Move a member from the queue to the front."""

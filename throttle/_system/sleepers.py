@@ -49,10 +49,6 @@ class Sleeper(ABC):
         """Say whether the caller is known never to run again."""
         return False
 
-    def runs_before(self, other: Sleeper) -> bool:
-        """Say whether it is sure to run before `other`, if it is nudged first."""
-        return False
-
 
 class ThreadSleeper(Sleeper):
     __slots__ = ("_bell",)
@@ -113,9 +109,6 @@ class AsyncioSleeper(Sleeper):
 
     def is_gone(self) -> bool:
         return bool(self.loop.is_closed())
-
-    def runs_before(self, other: Sleeper) -> bool:
-        return other.loop is self.loop
 
     def _ring(self) -> None:
         self._nudged = True
