@@ -6,6 +6,7 @@ import gc
 import gzip
 import io
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -22,7 +23,7 @@ import throttle.clients.requests
 from scripted_server import Reply, ScriptedServer
 from servers import free_port
 from support import in_thread, wait_until
-from throttle import LimiterRuleInvalidError, RateLimiter, RateLimitExceeded
+from throttle import LimiterRuleInvalidError, RateLimiter, RateLimitExceeded, Rule
 
 BUSY = Reply(429, {"Retry-After": "0.01"}, b"slow down")
 TRANSPORTS = {httpx: throttle.clients.httpx, httpx2: throttle.clients.httpx2}
@@ -203,6 +204,30 @@ def test_a_compressed_refusal_is_read_and_still_reaches_the_caller(connect, serv
 
 def test_a_limiter_that_does_not_learn_repeats_nothing(connect, serve):
     assert connect(RateLimiter("9/s")).fetch(serve([BUSY]).url) == (429, b"slow down")
+
+
+def test_a_request_of_higher_priority_goes_first(connect, serve):
+    server, limiter = serve(), RateLimiter(max_in_flight=1)
+    client = connect(limiter, key=None, priority=lambda request: int(str(request.url)[-1]))
+    waiters = []
+    with limiter.permit():
+        for path in ("/0", "/2", "/1"):
+            waiters.append(in_thread(client.fetch, server.url + path))
+            wait_until(lambda: limiter.status().waiting == len(waiters))
+        time.sleep(0.05)  # A caller who is already asking the store is not overtaken.
+    assert [each.result(9) for each in waiters] == [(200, b"fine")] * 3
+    assert [each.path for each in server.requests] == ["/2", "/1", "/0"]
+
+
+def test_each_key_has_its_own_rules_and_waits_for_its_zones_midnight(connect, serve, clock):
+    plans = {"GET": Rule(2, "day", zone="UTC"), "PUT": Rule(1, "day", zone="Asia/Tokyo")}
+    server, limiter = serve(), RateLimiter(rules_of=plans.get, clock=clock)
+    client = connect(limiter, key=lambda request: request.method)
+    hours = []
+    for method in ("GET", "GET", "PUT", "PUT", "GET"):
+        assert client.fetch(server.url, method) == (200, b"fine")
+        hours.append(clock.now() / 3600)
+    assert hours == [0, 0, 0, 15, 24]
 
 
 def test_every_request_pays_by_its_key_and_cost_redirects_too(connect, serve):
