@@ -18,6 +18,7 @@ class Request(NamedTuple):
     method: str
     path: str
     body: bytes
+    headers: object
 
 
 class ScriptedServer(ThreadingHTTPServer):
@@ -50,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
-        request = Request(self.command, self.path, self.read_body())
+        request = Request(self.command, self.path, self.read_body(), self.headers)
         self.server.requests.append(request)
         status, headers, body = self.server.script(request)
         self.send_response(status)

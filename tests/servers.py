@@ -63,6 +63,10 @@ class RedisServer:
     def store(self, port=None, **options):
         return RedisStore(f"redis://127.0.0.1:{port or self.port}/0", **options)
 
+    def accounts(self):
+        """Return the keys, without the limiters' records."""
+        return [key for key in self.client.keys() if b":v1::" not in key]
+
     def crash(self):
         """Go down, keeping the data."""
         self.client.save()

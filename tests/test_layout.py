@@ -8,10 +8,10 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "throttle"
-LAYERS = ["_model", "_system", "_ledger", "stores", "_engine", "_api"]
-EDGES = ["http", "clients", "testing", "otel"]
+LAYERS = ["_model", "_system", "_learning", "_ledger", "stores", "_engine", "_api"]
+EDGES = ["http", "clients", "testing", "otel", "cli", "__main__"]
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
-OTHERS_PRIVATE_NAMES = {"_asdict", "_getframe", "_is_owned"}  # of the standard library
+OTHERS_PRIVATE_NAMES = {"_asdict", "_replace", "_getframe", "_is_owned"}  # of the standard library
 
 every_source = pytest.mark.parametrize("path", SOURCES, ids=lambda p: str(p.relative_to(PACKAGE)))
 
@@ -41,7 +41,8 @@ def test_there_is_nothing_outside_the_layers_and_edges():
 def test_a_folder_imports_only_those_above_it(path):
     own = parts_of(path)[0]
     above = LAYERS[: LAYERS.index(own)] if own in LAYERS else LAYERS
-    allowed = {"_model", own} if own == "_ledger" else {*above, own}
+    above = [*above, *{"clients": ["http"], "__main__": ["cli"]}.get(own, ())]
+    allowed = {"_model", "_learning", own} if own in ("_learning", "_ledger") else {*above, own}
     assert {module[0] for module in imported_by(path)} <= allowed
 
 

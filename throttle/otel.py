@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
+from ._api.limiter import core_of
 from ._api.registry import Registry
 from ._api.registry import registry as default_registry
-from ._model.events import Event
+from ._engine.call import count_running
+from ._engine.core import Core
+from ._model.events import Event, cause_of
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -16,16 +21,18 @@ __all__ = ["instrument"]
 
 _WAIT_BUCKETS = (0, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 
+_observed: WeakKeyDictionary[object, list[Registry]] = WeakKeyDictionary()  # by meter
+
 
 def instrument(
     meter_provider: MeterProvider | None = None, registry: Registry | None = None
 ) -> Callable[[], None]:
-    """Record decisions, seconds waited, pauses, store errors and the vendor's refusals.
+    """Record decisions, waits, calls in flight, pauses, store errors and the vendor's refusals.
 
     Returns a function to stop. The defaults are the global provider and `throttle.registry`.
     """
     try:
-        from opentelemetry.metrics import get_meter
+        from opentelemetry.metrics import Observation, get_meter
     except ImportError as error:
         raise ImportError(
             "throttle.otel needs the 'otel' extra: pip install opentelemetry-api",
@@ -50,7 +57,29 @@ def instrument(
             counters[event.kind].add(1, labels)
         else:
             labels["throttle.decision"] = event.kind
-            decisions.add(1, labels)
+            cause = cause_of(event)
+            decisions.add(1, labels | {"throttle.reason": cause} if cause else labels)
             waits.record(event.waited, labels)
 
-    return (default_registry if registry is None else registry).subscribe(record)
+    def gauge(name: str, about: str, count: Callable[[Core], int]) -> None:
+        def observe(_: object) -> list[Observation]:
+            totals: Counter[str] = Counter()
+            for core in (core_of(limiter) for each in observed for limiter in each):
+                totals[core.name or ""] += count(core)
+            return [Observation(n, {"throttle.limiter": own}) for own, n in totals.items()]
+
+        meter.create_observable_gauge(name, [observe], "{call}", about)
+
+    def undo() -> None:
+        unsubscribe()
+        if source in observed:
+            observed.remove(source)
+
+    source = default_registry if registry is None else registry
+    # A provider keeps the first gauge of a name, so a later call must reach that one's list.
+    observed = _observed.setdefault(meter, [])
+    observed.append(source)
+    gauge("throttle.waiting", "Calls in line", lambda core: sum(n for _, n, _ in core.waiters()))
+    gauge("throttle.in_flight", "Calls running", count_running)
+    unsubscribe = source.subscribe(record)
+    return undo

@@ -68,9 +68,8 @@ def test_a_long_wait_is_logged_and_a_short_one_is_not(clock, caplog):
     for name, window in [("quick", 1), ("slow", 45)]:
         limiter = RateLimiter(1, window, name=name, clock=clock)
         assert all(passes(limiter, "secret") for _ in range(2))
-    assert caplog.record_tuples == [
-        ("throttle", logging.INFO, "limiter 'slow': waiting 45.0 s (0.0 s so far, 1 in line)")
-    ]
+    line = "limiter 'slow': waiting 45.0 s (0.0 s so far, 1 in line): the rule 1 requests per 45 s"
+    assert caplog.record_tuples == [("throttle", logging.INFO, line)]
 
 
 def test_opentelemetry(clock, tmp_path):

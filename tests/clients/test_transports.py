@@ -7,6 +7,7 @@ import gzip
 import io
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -202,8 +203,13 @@ def test_a_compressed_refusal_is_read_and_still_reaches_the_caller(connect, serv
     assert connect(learner).fetch(server.url) == (429, b"insufficient_quota")
 
 
-def test_a_limiter_that_does_not_learn_repeats_nothing(connect, serve):
-    assert connect(RateLimiter("9/s")).fetch(serve([BUSY]).url) == (429, b"slow down")
+def test_a_limiter_that_does_not_learn_pauses_the_key_and_repeats(connect, serve, clock, events):
+    server = serve([Reply(429, {"Retry-After": "30"})])
+    assert connect(RateLimiter("9/s", clock=clock)).fetch(server.url) == (200, b"fine")
+    assert (clock.now(), [each.retry_after for each in events if each.kind == "paused"]) == (
+        30,
+        [30],
+    )
 
 
 def test_a_request_of_higher_priority_goes_first(connect, serve):
@@ -337,3 +343,50 @@ def test_bad_options(options, message):
 def test_retries_that_the_limiter_would_not_see_are_refused():
     with pytest.raises(LimiterRuleInvalidError, match="use retries="):
         throttle.clients.requests.Adapter(max_retries=3)
+
+
+def test_a_chunked_403_is_known_for_a_refusal(connect, serve, learner):
+    server = serve([Reply(403, (), [b'[{"errorCode": "REQUEST_', b'LIMIT_EXCEEDED"}]'])])
+    assert connect(learner).fetch(server.url) == (200, b"fine")
+
+
+def test_a_refusal_in_a_graphql_200_is_repeated(connect, serve, learner):
+    body = b'{"errors": [{"extensions": {"code": "THROTTLED"}}]}'
+    server = serve([Reply(200, {"Content-Type": "application/json"}, body)])
+    assert connect(learner).fetch(f"{server.url}/graphql", "POST", b"{}") == (200, b"fine")
+
+
+def test_reading_ahead_is_bounded_in_size(connect, serve, learner):
+    def endless():
+        while len(sent) < 5000:
+            sent.append(1)
+            yield b"x" * 65_536
+
+    sent, client = [], connect(learner, retries=0)
+    response = client.open(serve([Reply(503, (), endless())]).url)
+    assert len(sent) < 500  # Most of that is in the sockets' buffers.
+    client.close(response)
+
+
+def test_and_in_decoded_size(connect, serve, learner):
+    bomb = Reply(403, {"Content-Encoding": "gzip"}, gzip.compress(bytes(40_000_000), 1))
+    server, client = serve([bomb]), connect(learner)
+    tracemalloc.start()
+    try:
+        response = client.open(server.url)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
+    client.close(response)
+
+
+@pytest.mark.parametrize("ending", ["read", "close"])
+def test_and_in_time(connect, serve, learner, ending):
+    release, client = threading.Event(), connect(learner, key=None, retries=0)
+    response = in_thread(client.open, serve([Reply(503, (), never_ending(release))]).url).result(5)
+    if ending == "read":
+        release.set()
+        assert client.read(response) == (503, b"first")
+    in_thread(client.close, response).result(5)
+    wait_until(lambda: learner.status().in_flight == 0)
+    release.set()

@@ -229,7 +229,6 @@ def test_a_limit_of_zero_is_no_quota():
     [
         *(reply(403), reply(404), reply(400, body="bad field")),
         reply(body={"data": {"title": "THROTTLED"}, "errors": [{"type": "THROTTLED"}]}),
-        reply(body={"errors": [{"extensions": {"code": "MAX_COST_EXCEEDED"}}]}),
         reply(body="an essay on ThrottlingException and insufficient_quota"),
     ],
 )
@@ -240,9 +239,11 @@ def test_what_is_no_refusal(outcome):
 @pytest.mark.parametrize(
     "outcome",
     [
-        *(None, {"status": 429}, TimeoutError(), reply(500), reply(529)),
+        *(None, {"status": 429}, TimeoutError(), reply(500), reply(502)),
         *(reply(429, body={"code": code}) for code in ("insufficient_quota", "lock_timeout")),
         *(reply(429, body=code) for code in ("enforced_spend_limit_reached", "UsageCapExceeded")),
+        reply(body={"errors": [{"extensions": {"code": "MAX_COST_EXCEEDED"}}]}),
+        reply(429, body="Request too large for gpt on tokens: Limit 30000, Requested 41000"),
         reply(429, body='Quota exceeded, limit: 0. {"retryDelay": "3s"}'),
     ],
 )

@@ -149,7 +149,7 @@ def test_expired_rows_go_a_few_at_a_time(postgres_server, table, clock):
             postgres_server.query(f"SELECT count(*) FROM {table}")[0] if len(counts) < 1 else ()
         )
     assert counts[0] > 200
-    assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(1,)]
+    assert postgres_server.query(f"SELECT count(*) FROM {table}") == [(2,)]  # with the record
 
 
 def test_refunds_from_all_over_a_long_log_share_a_few_round_trips(postgres_server, name, clock):

@@ -49,7 +49,7 @@ def test_a_keys_ttl_covers_all_that_counts(own_redis, clock):
         own_redis.client.flushall()
         store = RedisStore(own_redis.url, prefix="app:limits")
         action(RateLimiter(10, 60, algorithm="token_bucket", name="a b", store=store, **options))
-        (key,) = own_redis.client.keys()
+        (key,) = own_redis.accounts()
         assert key.startswith(b"app:limits:v1:a%20b:{")
         assert b"hunter2" not in key + own_redis.client.dump(key)
         return own_redis.client.pttl(key) / 1000
@@ -78,7 +78,7 @@ def test_queries_store_nothing_and_old_pages_are_deleted(own_redis, clock):
     for _ in range(1000):
         clock.advance(0.01)
         assert limiter.request()
-    (key,) = own_redis.client.keys()
+    (key,) = own_redis.accounts()
     assert 2 < own_redis.client.hlen(key) < 10
     clock.advance(1)
     assert limiter.request()
@@ -171,7 +171,7 @@ def test_a_full_server_or_a_foreign_value(own_redis):
         limiter.request()
     own_redis.client.config_set("maxmemory", 0)
     assert limiter.remaining_requests() == 4
-    own_redis.client.set(*own_redis.client.keys(), "junk")
+    own_redis.client.set(*own_redis.accounts(), "junk")
     with pytest.raises(StoreUnavailable, match="WRONGTYPE"):
         limiter.request()
 
@@ -213,7 +213,7 @@ def test_a_three_node_cluster(tmp_path):
 def test_one_spoilt_key_leaves_the_others_working(own_redis):
     limiter = RateLimiter(5, 3600, max_in_flight=1, name="api", store=own_redis.url)
     assert passes(limiter, "spoilt")
-    own_redis.client.set(*own_redis.client.keys(), "junk")
+    own_redis.client.set(*own_redis.accounts(), "junk")
     with pytest.raises(StoreUnavailable):
         passes(limiter, "spoilt")
     assert passes(limiter, "sound")

@@ -105,11 +105,11 @@ def test_a_killed_workers_slot_returns_after_the_lease(shared_store, name, clock
             wait_until(lambda: limiter.remaining_requests("busy") < 10**6 - 100)
         finally:
             process.kill()
-    clock.advance(599)
+    clock.advance(59)
     assert limiter.status("k").in_flight == 1
     clock.advance(1)
     assert passes(limiter, "k", mode="raise")
-    assert limiter.retry_after("busy", cost=10**6) == 3000
+    assert limiter.retry_after("busy", cost=10**6) == 3540
 
 
 @pytest.mark.parametrize("change", ["release", "refund", "reset"])

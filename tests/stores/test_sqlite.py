@@ -37,7 +37,7 @@ def test_keys_are_not_stored_and_queries_store_nothing(path):
     limiter = limiter_at(path)
     assert limiter.allow("hunter2")
     assert (limiter.remaining_requests("a"), limiter.retry_after("b")) == (1, 0)
-    assert query(path, "SELECT count(*) FROM throttle") == [(1,)]
+    assert query(path, "SELECT count(*) FROM throttle") == [(2,)]  # with the limiter's record
     assert not any(b"hunter2" in file.read_bytes() for file in path.parent.iterdir())
 
 
@@ -52,7 +52,7 @@ def test_the_file_stays_bounded(path, clock):
     assert 100 <= accounts < 150
     assert 0 < pages < 10
     limiter.reset_all()
-    assert query(path, counts) == [(0, 0)]
+    assert query(path, counts) == [(1, 0)]  # the limiter's record
 
 
 def test_one_clock_does_not_sweep_anothers_rows(path, clock):

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .._engine.call import Call
+from .._engine.call import Call, exceeded
 from .._engine.core import Core
 from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._model.checks import Cost, priority_of
-from .._model.errors import LimiterRuleInvalidError, RateLimitExceeded
+from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import PAID, Refusal
+from .._model.route import route_of
 from .limiter import RateLimiter, core_of
+from .rewinding import rewinder
 from .selectors import Args, Kwargs, Select
 
 _NOT_PLAIN = -1
@@ -27,7 +29,7 @@ class Decoration:
 
     __slots__ = (
         *("label", "terms", "limiter", "core", "find_limiter", "key", "key_position"),
-        *("plain_cost", "_cost", "_tier", "_priority", "_selects", "_is_plain"),
+        *("plain_cost", "_cost", "_tier", "_priority", "_route", "_selects", "_is_plain"),
     )
 
     def __init__(
@@ -39,6 +41,7 @@ class Decoration:
         cost: Cost | Select,
         tier: Select | None,
         priority: int | Select,
+        route: Select | None,
     ) -> None:
         self.label = label
         self.terms = terms
@@ -50,7 +53,8 @@ class Decoration:
         self._cost: Any = cost
         self._tier = tier
         self._priority: Any = priority
-        self._selects = bool(callable(cost) or tier or callable(priority))
+        self._route = route
+        self._selects = bool(callable(cost) or tier or callable(priority) or route or terms.retries)
         needs_more = tier or priority or terms.actual_cost or terms.pause_on or terms.hold
         self._is_plain = is_plain = not (needs_more or terms.retries)
         self.plain_cost: int = cost if is_plain and isinstance(cost, int) else _NOT_PLAIN
@@ -88,13 +92,13 @@ class Decoration:
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
         if verdict and type(verdict) is Refusal and not self.terms.blocks:
-            raise RateLimitExceeded(verdict.retry_after, key=key, name=core.name, rule=verdict.rule)
+            raise exceeded(verdict, key, core.name)
         if not self._selects:
             cost = self._cost
             call = Call(levels_of(core, key, cost, None), cost, self._priority, self.terms)
         else:
             cost = self._cost_of(instance, args, kwargs)
-            if self._is_plain and type(cost) is int and not (core.waiting or core.is_remote):
+            if self._is_plain and type(cost) is int and not (core.waiting or core.needs_io):
                 verdict = (charges := core.shortcut.get(cost)) and core.accounts.take(key, charges)
                 if verdict is PAID:
                     return None
@@ -112,7 +116,12 @@ class Decoration:
         tier, priority = self._tier and self._tier(instance, args, kwargs), self._priority
         if callable(priority):
             priority = priority_of(priority(instance, args, kwargs))
-        return Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
+        call = Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
+        if self._route:
+            call.route = route_of(self._route(instance, args, kwargs))
+        if self.terms.retries:
+            call.rewind = rewinder((*args, *kwargs.values()))
+        return call
 
 
 def check_retries(terms: Terms, core: Core) -> None:

@@ -39,6 +39,7 @@ def rate_limited(
     priority: int | str | Callable[..., int] = 0,
     learn: bool | Reader = False,
     retries: int = 0,
+    route: str | tuple[str, ...] | Callable[..., Hashable] | None = None,
     hold: Duration = 0,
     actual_cost: Callable[[Any], Cost | None] | None = None,
     pause_on: Callable[[Any], Duration | None] | None = None,
@@ -83,6 +84,7 @@ def rate_limited(
     Calling a vendor:
         learn: True to learn the limit from HTTP replies, or a reader of your own.
         retries: How many times to repeat a call that the vendor refused.
+        route: Selects what kind of request it is, such as its URL, where a key has many quotas.
         hold: Count the call when it returns, or this long after it starts if that is sooner.
         actual_cost: Takes the result and returns what the call really cost, or None.
         pause_on: Takes the result or exception, and returns how long to pause the key, or None.
@@ -137,6 +139,14 @@ def rate_limited(
         model = RateLimiter(name=name, **options)
     fixed_cost = None if _is_selector(cost) else _checked_cost(cost)
     fixed_priority = None if _is_selector(priority) else priority_of(priority)
+    if (
+        model is not None
+        and route is not None
+        and not any(c.policy.reader for c in core_of(model).chain())
+    ):
+        raise LimiterRuleInvalidError(
+            "route= is for a limiter that learns: pass learn=True, or use key="
+        )
     if model is not None:
         _check_fit(model, terms, fixed_cost, has_tier=tier is not None)
 
@@ -151,6 +161,7 @@ def rate_limited(
             parameters.compile(cost, "cost") if fixed_cost is None else fixed_cost,
             None if tier is None else parameters.compile(tier, "tier"),
             parameters.compile(priority, "priority") if fixed_priority is None else fixed_priority,
+            None if route is None else parameters.compile(route, "route"),
         )
         if name is not None:
             decoration.find_limiter = _joining(decoration, home, name)

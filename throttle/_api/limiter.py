@@ -10,31 +10,34 @@ from typing import Any, Self
 from .._engine.admission import Admission
 from .._engine.call import Call
 from .._engine.core import Core
-from .._engine.level import Level, level_of, levels_of
+from .._engine.level import Level, levels_of
 from .._engine.line import lines
-from .._engine.policy import Policy, RulesOf, TierOf, Tiers
-from .._engine.terms import AT_ONCE, Mode, Terms
+from .._engine.policy import Policy, RulesOf, Tier, TierOf, Tiers
+from .._engine.standing import snapshots_of, status_of, time_for
+from .._engine.terms import AT_ONCE, QUERY, Mode, Terms
+from .._model import checks
 from .._model.checks import (
     MAX_COUNT,
     REQUESTS,
-    SECOND,
     Cost,
     Duration,
     check_callback,
     duration,
     instant,
     priority_of,
+    whole,
 )
 from .._model.errors import LimiterRuleInvalidError
-from .._model.events import Event
 from .._model.feedback import Reader
-from .._model.operations import PAID, Operation, Pause, Peek, Refusal, Reset, Take
-from .._model.results import Allowed, Decision, Rejected, RuleStatus, Status
-from .._model.rule import Algorithm, Period, Rule, Rules
+from .._model.operations import PAID, Operation, Pause, Refusal, Reset
+from .._model.results import Allowed, Decision, Rejected, Status
+from .._model.route import route_of
+from .._model.rule import Algorithm, Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
-from ..stores.base import OnStoreError, Store, is_shared
+from ..stores.base import OnStoreError, Part, Store, is_shared
 from ..stores.memory.accounts import MemoryAccounts
+from ..stores.record import OVERRIDE, PAUSE, Order
 from .options import check_parent, reader_from, rules_from, spelt_out, storage_from
 from .permit import Permit
 
@@ -134,9 +137,13 @@ class RateLimiter:
         if timestamp is not None:
             return self._allow_at(key, instant(timestamp, "timestamp"))
         charges = core.shortcut.get(1)
-        if charges is None or core.waiting:
+        if (
+            charges is None
+            or core.waiting
+            or not (verdict := core.accounts.take(key, charges, False))
+        ):
             return bool(self.request(key))
-        return core.accounts.take(key, charges, False) is PAID
+        return verdict is PAID
 
     def allow_request(self, client_id: Hashable) -> bool:
         """Spend one request if it fits now."""
@@ -149,11 +156,10 @@ class RateLimiter:
         core = self._core
         is_plain = type(cost) is int and tier is None and type(priority) is int and not priority
         charges = core.shortcut.get(cost) if is_plain else None  # type: ignore[arg-type]
-        if charges is None or core.waiting:
+        if charges is None or core.waiting or not (verdict := core.accounts.take(key, charges)):
             return run_to_end(self._request(key, cost, tier, priority, is_async=False))
-        verdict = core.accounts.take(key, charges)
         if type(verdict) is Refusal:
-            return Rejected(verdict.retry_after, verdict.rule, core.name)
+            return Rejected(verdict.retry_after, verdict.rule, core.name, verdict.reason)
         return _ALLOWED
 
     async def request_async(
@@ -174,22 +180,23 @@ class RateLimiter:
         max_wait: Duration | None = None,
         hold: Duration = 0,
         priority: int = 0,
+        route: Hashable = None,
     ) -> Permit:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
         terms = Terms(mode, max_wait, hold)
         terms.refundable, terms.is_estimate = True, cost != 1
-        terms.is_open |= terms.is_estimate
-        return Permit(levels_of(self._core, key, cost, tier), cost, priority_of(priority), terms)
+        levels = levels_of(self._core, key, cost, tier)
+        return Permit(levels, cost, priority_of(priority), terms, route_of(route))
 
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
         """Return how many requests the key has left now, under the tightest rule of any level."""
         left: list[tuple[str, float]] = []
-        for level in levels_of(self._core, key, 0, tier, query=True):
-            status = run_to_end(_status(level, is_async=False))
-            left += [(each.rule.unit, each.remaining) for each in status.rules]
+        levels = levels_of(self._core, key, 0, tier, query=True)
+        for level, found in zip(levels, run_to_end(snapshots_of(levels, 0)), strict=True):
             left += [
-                (q.unit, q.remaining) for q in (status.learned.quotas if status.learned else ())
+                (rule.unit, n) for rule, (n, _) in zip(level.tier.rules, found.usage, strict=True)
             ]
+            left += [(q.unit, q.remaining) for q in (found.learned.quotas if found.learned else ())]
         of_requests = [each for each in left if each[0] == REQUESTS]
         return int(min((amount for _, amount in of_requests or left), default=MAX_COUNT))
 
@@ -197,17 +204,27 @@ class RateLimiter:
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
     ) -> float:
         """Return the seconds until `request` would pass, or 0.0. Spends nothing."""
-        query = Admission(levels_of(self._core, key, cost, tier, query=True), cost, 0, AT_ONCE)
+        query = Admission(levels_of(self._core, key, cost, tier, query=True), cost, 0, QUERY)
         refusal = run_to_end(query.preview())
         return refusal.retry_after if refusal else 0.0
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Return the key's standing at this level. Spends nothing."""
-        return run_to_end(_status(level_of(self._core, key, 0, tier, query=True), is_async=False))
+        return run_to_end(status_of(self._core, key, tier, is_async=False))
 
     async def status_async(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Do as `status`, without blocking the event loop."""
-        return await _status(level_of(self._core, key, 0, tier, query=True), is_async=True)
+        return await status_of(self._core, key, tier, is_async=True)
+
+    def eta(
+        self, calls: int, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
+    ) -> float | None:
+        """Return about how many seconds `calls` more would take to start, behind those who wait.
+
+        It is None if no rule applies and nothing has been learned.
+        """
+        levels = levels_of(self._core, key, cost, tier, query=True)
+        return run_to_end(time_for(whole(calls, "calls", least=0), levels, cost))
 
     def pause(self, key: Hashable, seconds: Duration) -> None:
         """Stop every caller of the key for `seconds`. Never shortens an earlier pause."""
@@ -220,6 +237,31 @@ class RateLimiter:
     def resume(self, key: Hashable = None) -> None:
         """End the key's pause, and any wait that the vendor's refusal asked for."""
         run_to_end(self._change(key, Pause(None), is_async=False))
+
+    def pause_all(self, seconds: Duration, *, reason: str = "") -> None:
+        """Stop every key for `seconds`, in every process on the store. It replaces an earlier one."""
+        length = duration(seconds, "the pause", least=1)
+        self._core.accounts.record.give(PAUSE, Order.text_of((), reason), length)
+        self._core.listeners.tell_of_pause(None, length, reason)
+
+    def resume_all(self) -> None:
+        """Undo `pause_all`. The pauses of single keys stay."""
+        self._core.accounts.record.give(PAUSE, None)
+
+    def override(self, rules: Rules, *, duration: Duration | None = None, reason: str = "") -> None:
+        """Replace the typed rules for every key, in every process on the store.
+
+        It lasts for `duration` seconds, or else until `clear_override`, and survives restarts.
+        """
+        core = self._core
+        tier = Tier(as_rules(rules, "rules"))
+        core.check_units({rule.unit: 0 for rule in tier.rules}, "the override", own_only=True)
+        length = None if duration is None else checks.duration(duration, "duration", least=1)
+        core.accounts.record.give(OVERRIDE, Order.text_of(tier.rules, reason), length)
+
+    def clear_override(self) -> None:
+        """Go back to the limiter's own rules."""
+        self._core.accounts.record.give(OVERRIDE, None)
 
     def cancel_waiting(self) -> None:
         """Make this process's callers who wait here, or in a limiter within this one, raise."""
@@ -239,7 +281,7 @@ class RateLimiter:
         """Replace the rules or tiers, for waiting calls too. Usage in the same window stays."""
         if rules is None and tiers is None:
             raise LimiterRuleInvalidError("set_rules was given nothing: pass rules or tiers=")
-        self._core.replace_rules(self._core.policy, rules, tiers)
+        self._core.replace_rules(self._core.own_policy, rules, tiers)
 
     def __repr__(self) -> str:
         options = {"name": self.name, **options_of(self)} if self.name else options_of(self)
@@ -270,25 +312,26 @@ class RateLimiter:
         call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), AT_ONCE)
         call.is_async = is_async
         try:
-            refusal = None if call.starts_at_once() else await call.admit()
+            refusal = None if call.starts_at_once() else await call.wait_to_start(raises=False)
         except BaseException:
             call.abandon()
             raise
         if refusal:
-            return Rejected(refusal.retry_after, refusal.rule, call.levels[call.blamed].core.name)
+            name = call.levels[call.blamed].core.name
+            return Rejected(refusal.retry_after, refusal.rule, name, refusal.reason)
         return _ALLOWED
 
     async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
         self._core.home.check_key(key)
         if length:
             await self._change(key, Pause(length), is_async)
-            self._core.listeners.tell(Event("paused", self.name, key, retry_after=length / SECOND))
+            self._core.listeners.tell_of_pause(key, length)
 
     async def _change(self, key: Hashable, operation: Operation, is_async: bool) -> None:
         home = self._core.home
         home.check_key(key)
         wake = partial(lines.wake, home.lines, key)
-        await home.accounts.run([(home.accounts, key, operation)], is_async, wake)
+        await home.accounts.run([Part(home.accounts, key, operation)], is_async, wake)
 
     def _allow_at(self, key: Hashable, timestamp: int) -> bool:
         core, accounts = self._core, self._core.accounts
@@ -297,14 +340,11 @@ class RateLimiter:
                 "a timestamp works only in memory, and with no parent: drop it, or give the "
                 "limiter a clock="
             )
-        charges = core.shortcut.get(1) or level_of(core, key, 1, None).charges
-        verdict = accounts.take_at(key, charges, timestamp)
+        charges = core.shortcut.get(1) or Level(core, key, 1, None).charges
+        verdict = accounts.record.refusal() or accounts.take_at(key, charges, timestamp)
         refusal = verdict if isinstance(verdict, Refusal) else None
-        if core.listeners.all and refusal:
-            event = Event("rejected", core.name, key, 1, 0.0, refusal.retry_after, refusal.rule)
-            core.listeners.tell(event)
-        elif core.listeners.all:
-            core.listeners.tell(Event("allowed", core.name, key, 1))
+        if core.listeners.all:
+            core.listeners.tell_of_decision(core.name, key, 1, refusal)
         return refusal is None
 
 
@@ -325,7 +365,7 @@ def options_of(limiter: RateLimiter) -> dict[str, Any]:
     """Return the keywords, other than the name, that would make such a limiter."""
     core, parent = limiter._core, limiter._parent
     within = {"within": (parent, core.parent_key) if core.parent_key else parent} if parent else {}
-    return spelt_out(core.policy, core.storage) | within
+    return spelt_out(core.own_policy, core.storage) | within
 
 
 def redefine(limiter: RateLimiter, model: RateLimiter) -> None:
@@ -350,16 +390,3 @@ def _parent_from(within: object) -> tuple[RateLimiter | None, Callable[[Any], Ha
     if isinstance(within, tuple):
         check_callback(key, "the function of within")
     return parent, key  # type: ignore[return-value]
-
-
-async def _status(level: Level, is_async: bool) -> Status:
-    accounts, key = level.home.accounts, level.key
-    (snapshot,) = await accounts.run([(accounts, key, Peek(Take(level.charges)))], is_async)
-    usage = zip(level.tier.rules, snapshot.usage, strict=True)
-    return Status(
-        tuple(RuleStatus(rule, remaining, reset / SECOND) for rule, (remaining, reset) in usage),
-        snapshot.in_flight,
-        lines.count(level.home.lines, key),
-        snapshot.paused_for / SECOND,
-        snapshot.learned,
-    )

@@ -13,7 +13,7 @@ from .._engine.policy import Policy
 from .._model.checks import Duration, check_callback, check_choice, check_text
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
-from .._model.rule import Period, Rule, Rules
+from .._model.rule import Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike, reader_of
 from ..stores.base import OnStoreError, Store, is_shared
 from ..stores.urls import store_from
@@ -41,12 +41,18 @@ def rules_from(
         )
     if not is_rules and (first is not None or window is not None):
         return Rule(first, window, **one_rule)  # type: ignore[arg-type]
+    given_rules = first if is_rules else rules
+    if one_rule and isinstance(given_rules, str):
+        return [
+            Rule(r.max_requests, r.window, unit=r.unit, **one_rule)
+            for r in as_rules(given_rules, "rules")
+        ]
     if one_rule:
         given = ", ".join(f"{name}={value!r}" for name, value in one_rule.items())
         raise LimiterRuleInvalidError(
-            f"{given} goes with a count and a window: give those, or put it in each Rule"
+            f"{given} goes with a count and a window, or with text: give those, or put it in each Rule"
         )
-    return first if is_rules else rules  # type: ignore[return-value]
+    return given_rules  # type: ignore[return-value]
 
 
 def reader_from(learn: bool | Reader | None) -> Reader | None:

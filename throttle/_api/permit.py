@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from .._engine.call import UNSEEN, Call
+from .._engine.call import UNSEEN, Call, run_rest
 from .._engine.level import Level
 from .._engine.terms import Terms
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
+from .._model.route import Route
 
 
 class _GuardedExit:
@@ -38,11 +39,15 @@ class _GuardedExit:
 class Permit:
     """One call's admission, for one `with` or `async with`. `RateLimiter.permit` makes it."""
 
-    __slots__ = ("_request", "_call", "_guarded")
+    __slots__ = ("_request", "_route", "_call", "_guarded", "_is_granted")
 
-    def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
+    def __init__(
+        self, levels: list[Level], cost: Cost, priority: int, terms: Terms, route: Route | None
+    ) -> None:
         self._request = (levels, cost, priority, terms)
+        self._route = route
         self._call: Call | None = None
+        self._is_granted = False
         self._guarded: list[Any] = []  # a weak reference to the block's exit, and then the call
 
     def settle(self, actual_cost: Cost) -> None:
@@ -65,6 +70,7 @@ class Permit:
         try:
             call.start()
             call.bind_to(sys._getframe())
+            self._is_granted = True
         except BaseException:
             call.abandon(may_wait=True)
             raise
@@ -77,6 +83,7 @@ class Permit:
             if not call.starts_at_once():
                 await call.wait_to_start()
             call.bind_to(sys._getframe())
+            self._is_granted = True
         except BaseException:
             call.abandon()
             raise
@@ -85,7 +92,7 @@ class Permit:
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         assert self._call is not None
         try:
-            self._call.leave(kind, UNSEEN if error is None else error)
+            run_rest(self._call.leave(kind, UNSEEN if error is None else error))
         except BaseException:
             self._call.abandon()
             raise
@@ -106,7 +113,7 @@ class Permit:
             raise
 
     def __repr__(self) -> str:
-        granted = self._call is not None and self._call.is_admitted
+        granted = self._call is not None and self._is_granted
         return f"<Permit {'granted' if granted else 'not granted'}>"
 
     def _begin(self) -> Call:
@@ -115,11 +122,12 @@ class Permit:
         for level in self._request[0]:
             level.follow_home()
         self._call = Call(*self._request)
+        self._call.route = self._route
         if self._guarded and self._guarded[0]():
             self._guarded.append(self._call)
         return self._call
 
     def _granted(self, verb: str) -> Call:
-        if self._call is None or not self._call.is_admitted:
+        if self._call is None or not self._is_granted:
             raise ThrottleError(f"this permit has not been granted: {verb} inside its with block")
         return self._call

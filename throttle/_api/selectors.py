@@ -45,10 +45,10 @@ class Parameters:
         self._kinds = {each.kind for each in self._all.values()}
 
     def compile(self, selector: object, what: str) -> Select:
-        """Turn a path, a callable or (for a key) a tuple of them into a function of the call."""
+        """Turn a path, a callable or (for a key or a route) a tuple of them into a function of the call."""
         if isinstance(selector, str):
             return self._path(selector, what)
-        if what == "key" and isinstance(selector, tuple) and selector:
+        if what in ("key", "route") and isinstance(selector, tuple) and selector:
             parts = [self.compile(part, what) for part in selector]
             return lambda *call: tuple([part(*call) for part in parts])
         if not callable(selector):

@@ -12,7 +12,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from .._engine.call import Call
+from .._engine.call import OVER, WAITING, Call, run_rest
 from .._model.operations import FAILED, PAID, RETURNED
 from .._system.sleepers import run_to_end, running_loop
 from .decoration import Decoration
@@ -31,8 +31,10 @@ def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapp
     return wrapper
 
 
-def run_call(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Run `body` as a sync call, again for as long as it is refused and may be retried."""
+def run_call(
+    call: Call, body: Function, args: Args, kwargs: Kwargs, goes_on: Function | None = None
+) -> Any:
+    """Run `body` as a sync call, for as long as it goes again. `goes_on` tells an unfinished result."""
     try:
         if not call.starts_at_once():
             run_to_end(call.wait_to_start())
@@ -40,12 +42,10 @@ def run_call(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
             try:
                 result = body(*args, **kwargs)
             except Exception as error:
-                call.end(FAILED, error)
-                if not (call.was_refused and run_to_end(call.goes_again())):
+                if not run_rest(call.end(FAILED, error)):
                     raise
             else:
-                call.end(RETURNED, result)
-                if not (call.was_refused and run_to_end(call.goes_again())):
+                if (goes_on and goes_on(result)) or not run_rest(call.end(RETURNED, result)):
                     return result
     except BaseException:
         call.abandon(may_wait=True)
@@ -56,20 +56,16 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
     """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
     call.is_async = True
     try:
-        if not (call.is_admitted or call.starts_at_once()):
+        if call.state == WAITING and not call.starts_at_once():
             await call.wait_to_start()
         while True:
             try:
                 result = await body(*args, **kwargs)
             except Exception as error:
-                if work := call.end(FAILED, error):
-                    await work
-                if not (call.was_refused and await call.goes_again()):
+                if not ((rest := call.end(FAILED, error)) and await rest):
                     raise
             else:
-                if work := call.end(RETURNED, result):
-                    await work
-                if not (call.was_refused and await call.goes_again()):
+                if not ((rest := call.end(RETURNED, result)) and await rest):
                     return result
     except BaseException:
         call.abandon()
@@ -108,7 +104,7 @@ def _for_coroutine(use: Decoration) -> Wrapper:
     async def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         core = use.core or use.core_for(instance, args, kwargs)
         key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
-        is_closed = core.waiting or core.accounts.is_shared  # whose I/O would block the loop
+        is_closed = core.waiting or core.needs_io  # whose I/O would block the loop
         charges = None if is_closed else core.shortcut.get(use.plain_cost)
         verdict = None if charges is None else core.accounts.take(key, charges)
         call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
@@ -145,11 +141,10 @@ def _for_hidden_coroutine(use: Decoration) -> Wrapper:
         if running_loop():
             return in_loop(wrapped, instance, args, kwargs)
         call = use.new_call(instance, args, kwargs)
-        call.outlived_by = inspect.iscoroutine
-        result = run_call(call, wrapped, args, kwargs)
-        if call.is_over:
+        result = run_call(call, wrapped, args, kwargs, goes_on=inspect.iscoroutine)
+        if call.state == OVER:
             return result
-        call.outlived_by = None
+        call.set_active(False)
         rest = end_after(call, result, partial(wrapped, *args, **kwargs))
         weakref.finalize(rest, call.abandon)  # in case it is never awaited
         return rest
@@ -163,7 +158,7 @@ def _for_generator(use: Decoration) -> Wrapper:
     ) -> Generator[Any, Any, Any]:
         inner = wrapped(*args, **kwargs)
         call = use.new_call(instance, args, kwargs)
-        step, item, sent, has_yielded = inner.send, None, None, False
+        step, item, sent = inner.send, None, None
         try:
             call.start()
             while True:
@@ -173,15 +168,14 @@ def _for_generator(use: Decoration) -> Wrapper:
                     is_done = isinstance(error, StopIteration)
                     value = error.value if isinstance(error, StopIteration) else None
                     result = item if value is None else value
-                    call.end(*((RETURNED, result) if is_done else (FAILED, error)))
-                    if call.was_refused and not has_yielded and run_to_end(call.goes_again()):
+                    if run_rest(call.end(*((RETURNED, result) if is_done else (FAILED, error)))):
                         inner = wrapped(*args, **kwargs)
                         step = inner.send
                         continue
                     if is_done:
                         return value
                     raise
-                has_yielded = True
+                call.rewind = None  # An item cannot be taken back.
                 call.set_active(False)
                 try:
                     step, sent = inner.send, (yield item)
@@ -193,7 +187,7 @@ def _for_generator(use: Decoration) -> Wrapper:
                     step, sent = inner.throw, error
                 call.set_active(True)
         except BaseException as error:
-            call.leave(type(error), error)
+            run_rest(call.leave(type(error), error))
             raise
 
     return wrapper
@@ -205,7 +199,7 @@ def _for_async_generator(use: Decoration) -> Wrapper:
     ) -> AsyncGenerator[Any, Any]:
         inner = wrapped(*args, **kwargs)
         call = use.new_call(instance, args, kwargs)
-        call.is_async, item, has_yielded = True, None, False
+        call.is_async, item = True, None
         try:
             await call.wait_to_start()
             step = _first_step(inner)
@@ -215,15 +209,13 @@ def _for_async_generator(use: Decoration) -> Wrapper:
                 except Exception as error:
                     is_done = isinstance(error, StopAsyncIteration)
                     ending = (RETURNED, item) if is_done else (FAILED, error)
-                    if work := call.end(*ending):
-                        await work
-                    if call.was_refused and not has_yielded and await call.goes_again():
+                    if (rest := call.end(*ending)) and await rest:
                         step = _first_step(inner := wrapped(*args, **kwargs))
                         continue
                     if is_done:
                         return
                     raise
-                has_yielded = True
+                call.rewind = None  # An item cannot be taken back.
                 call.set_active(False)
                 try:
                     step = inner.asend((yield item))
@@ -231,8 +223,8 @@ def _for_async_generator(use: Decoration) -> Wrapper:
                     call.set_active(True)
                     await inner.aclose()
                     # `aclose` is awaited, so the slot can be free by the time it returns.
-                    if work := call.end(FAILED):
-                        await work
+                    if rest := call.end(FAILED):
+                        await rest
                     raise
                 except BaseException as error:
                     step = inner.athrow(error)

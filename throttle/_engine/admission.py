@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._model import causes
 from .._model.checks import Cost
 from .._model.errors import StoreUnavailable
 from .._model.operations import (
@@ -14,6 +15,7 @@ from .._model.operations import (
     PASSES_BY,
     PASSING_BY,
     SKIPS,
+    TIME,
     Peek,
     Receipt,
     Refusal,
@@ -22,13 +24,15 @@ from .._model.operations import (
     Take,
     undoing,
 )
+from .._model.route import Route
 from .._system.process import process
 from .._system.sleepers import running_loop
-from ..stores.base import Part
-from .level import Level, in_groups, stops_of
+from ..stores.base import Part, in_groups
+from .level import Level, stops_of
 from .line import lines
-from .places import Line
-from .terms import Terms
+from .places import Line, Stop
+from .replies import find_scopes
+from .terms import QUERY, Terms
 from .watchdog import patrol
 
 _SKIPPING = Standing(SKIPS)
@@ -38,40 +42,53 @@ class Admission:
     """One call's request.
 
     After a refusal, `stopped_at` is the lowest level that refused, where the call would wait, and
-    `blamed` is the one with the longest wait.
+    `blamed` is the one with the longest wait. `rests_until` keeps back a call that the vendor
+    refuses through its own fault.
     """
 
     # Most calls leave these as they are, and so need not set them.
     is_async = False
+    route: Route | None = None
     stopped_at = blamed = 0
     refusal: Refusal | None = None  # that of `blamed`
+    rests_until: int | None = None
 
     def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
         self.levels = levels
         self.cost = cost
         self.priority = priority
         self.terms = terms
-        self.id = self.order = process.next_id()  # A retry has a new id, and keeps its order.
-        self.is_remote = levels[0].core.is_remote
+        self.id = self.order = self.arrival = process.next_id()  # Each attempt has a new id.
+        self.needs_io = levels[0].core.needs_io
 
-    def take_for(self, level: Level, standing: Standing) -> Take:
+    def take_for(
+        self, level: Level, standing: Standing, is_patient: bool, may_go_back: bool = False
+    ) -> Take:
         """Return what asks `level` for the call, under the rules now in force."""
         if level.policy is not level.core.policy:
             level.follow_policy(self.cost)
         terms, charges = self.terms, level.charges
-        hold, refundable, slots, reports = terms.first_hold, terms.refundable, 0, False
+        hold, refundable, slots, reports = (
+            terms.first_hold,
+            terms.refundable or may_go_back,
+            0,
+            False,
+        )
         if terms.has_end:
-            slots, reports = 0 if level.use else level.policy.max_in_flight, charges.learns
-        if self.is_remote and (self.is_async or len(self.levels) > 1):
-            refundable = True  # What a task or an earlier store was granted may have to go back.
+            slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
+        if self.route and charges.learns:
+            find_scopes(level, self.route)
         call_id = self.id if hold or slots or refundable or reports or standing.role else 0
-        level.take = take = Take(charges, call_id, hold, slots, refundable, reports, standing)
+        level.take = take = Take(
+            charges, call_id, hold, slots, refundable, reports, standing, level.scopes, is_patient
+        )
         return take
 
     def ask_at_once(self) -> Refusal | None:
-        """Do as `ask`, for a call with one level, in memory."""
+        """Do as `ask`, for a call whose limiter `is_simple`."""
         level = self.levels[0]
-        verdict = level.issuer.apply(level.key, self.take_for(level, PASSING_BY))
+        take = self.take_for(level, PASSING_BY, self.terms.is_patient)
+        verdict = level.issuer.at_once(level.key, take)
         if type(verdict) is Refusal:
             self.refusal, level.take = verdict, None
             return verdict
@@ -79,21 +96,50 @@ class Admission:
         return None
 
     async def ask(
-        self, standings: Sequence[Standing], once_sent: Callable[[], None] | None = None
+        self,
+        standings: Sequence[Standing],
+        is_patient: bool,
+        once_sent: Callable[[], None] | None = None,
     ) -> Refusal | None:
         """Ask once. Return the refusal of the level that the call is `stopped_at`."""
+        version = self._begin_reading_records()
+        refusal = await self._ask(standings, is_patient, once_sent, version is not None)
+        if version is not None and version != await self._finish_reading_records():
+            self.withdraw(self.levels)  # It was judged by orders that no longer hold.
+            refusal = await self._ask(standings, is_patient, None, False)
+        return refusal
+
+    async def _ask(
+        self,
+        standings: Sequence[Standing],
+        is_patient: bool,
+        once_sent: Callable[[], None] | None,
+        may_go_back: bool,
+    ) -> Refusal | None:
         levels = self.levels
+        if any(held := self._held_back()):
+            self.withdraw(levels)
+            return self._refused(held)
         verdicts: list[Any] = []
-        skips = levels[0].use if len(levels) == 1 else any(level.use for level in levels)
+        # What a task or an earlier store was granted may have to be given back, too.
+        may_go_back = may_go_back or (self.needs_io and (self.is_async or len(levels) > 1))
+        skips = any(level.slot for level in levels)
         parts: list[Part] = []
         for level, standing in zip(levels, standings, strict=True):
             own = _SKIPPING if skips or level.charges.exempt else standing
-            parts.append((level.home.accounts, level.key, self.take_for(level, own)))
+            parts.append(
+                Part(
+                    level.home.accounts,
+                    level.key,
+                    self.take_for(level, own, is_patient, may_go_back),
+                )
+            )
         for group in in_groups(parts):
             first = len(verdicts)
             try:
-                verdicts += await group[0][0].run(group, self.is_async, once_sent)
+                verdicts += await group[0].accounts.run(group, self.is_async, once_sent)
             except StoreUnavailable:
+                self.stopped_at = first
                 for level in levels[first:]:
                     level.take = None  # The outbox undoes these.
                 raise
@@ -107,35 +153,68 @@ class Admission:
     async def pass_by(self) -> Refusal | None:
         """Ask as one who will not wait, and so must not overtake those who do."""
         standings, blocked = self._look_at_lines()
-        return await (self.refusal_behind(*blocked) if blocked else self.ask(standings))
+        return await (self.refusal_behind(*blocked) if blocked else self.ask(standings, False))
 
     async def preview(self) -> Refusal | None:
         """Return what `pass_by` would be told, and spend nothing."""
         standings, blocked = self._look_at_lines()
-        snapshots = await self._peek(standings)
+        refusals = [snapshot.refusal for snapshot in await self.peek(standings)]
         if blocked:
-            return self._behind(*blocked, snapshots)
-        refusals = [snapshot.refusal for snapshot in snapshots]
+            return self._behind(*blocked, refusals)
         if any(refusals):
             self._refused(refusals)
         return self.refusal
 
+    async def peek(self, standings: Sequence[Standing] | None = None) -> list[Snapshot]:
+        """Return how the call stands at each level."""
+        version = self._begin_reading_records()
+        snapshots = await self._peek(standings)
+        if version is not None and version != await self._finish_reading_records():
+            snapshots = await self._peek(standings)
+        return snapshots
+
+    async def _peek(self, standings: Sequence[Standing] | None) -> list[Snapshot]:
+        held, parts = self._held_back(), []
+        for at, level in enumerate(self.levels):
+            if level.policy is not level.core.policy:
+                level.follow_policy(self.cost, query=True)
+            own = _SKIPPING if level.charges.exempt else standings[at] if standings else PASSING_BY
+            take = Take(level.charges, standing=own, scopes=level.scopes)
+            parts.append(Part(level.home.accounts, level.key, Peek(take)))
+        snapshots: list[Snapshot] = []
+        for group in in_groups(parts):
+            snapshots += await group[0].accounts.run(group, self.is_async)
+        for snapshot, pause in zip(snapshots, held, strict=True):
+            if pause and pause.wait > (snapshot.refusal.wait if snapshot.refusal else 0):
+                snapshot.refusal = pause
+            snapshot.paused_for = max(snapshot.paused_for, pause.wait if pause else 0)
+        return snapshots
+
     async def refusal_behind(self, line: Line, level: int) -> Refusal:
         """Return what to tell the call for being behind a blocked `line` of `level`."""
-        return self._behind(line, level, await self._peek([PASSING_BY] * len(self.levels)))
+        return self._behind(line, level, [snapshot.refusal for snapshot in await self.peek()])
 
     def hint_behind(self, line: Line, level: int) -> Refusal:
         """Return what `line` alone says of the wait."""
-        due, theirs = line.due, line.refusal
-        wait = 0 if due is None else max(0, due - self.clock_owner().home.clock.now())
-        self.blamed = level
-        self.refusal = Refusal(wait, theirs.rule if theirs else None, LINE)
+        wait = 0 if line.due is None else max(0, line.due - self.clock_owner().home.clock.now())
+        self.blamed, self.refusal = level, _in_line(line.refusal, wait)
         return self.refusal
 
     def clock_owner(self) -> Level:
         """Return the level whose clock times the call's waits: the first that was given one."""
-        levels = self.levels
-        return next((level for level in levels if level.core.storage.clock), levels[0])
+        for level in self.levels:
+            if level.core.storage.clock:
+                return level
+        return self.levels[0]
+
+    def route_stops(self) -> list[Stop]:
+        """Return the lines that there are for what the call's route draws on."""
+        stops: list[Stop] = []
+        for at, level in enumerate(self.levels):
+            if self.route and level.charges.learns and level.key in level.home.lines:
+                find_scopes(level, self.route)
+                stops += [level.stop_for_route(at, scope) for scope in level.scopes[1:]]
+        return [stop for stop in stops if stop.line()]
 
     def withdraw(self, levels: Sequence[Level]) -> None:
         """Give back whatever `levels` may have granted, and take away the call's ticket."""
@@ -145,42 +224,51 @@ class Admission:
             level.receipt = None
             if take and take.call_id:
                 accounts = issuer if receipt else level.home.accounts
-                parts.append((accounts, level.key, undoing(take, receipt)))
+                parts.append(Part(accounts, level.key, undoing(take, receipt)))
         for group in in_groups(parts):
-            group[0][0].post(group)
+            group[0].accounts.post(group)
         for level in levels:
             if level.take:
                 level.take = None
-                level.wake_line()
+                level.wake_line(but=self.order)
+
+    def _begin_reading_records(self) -> int | None:
+        """Send for the records that are due. If any is too old to go by, return their version."""
+        records = [level.home.accounts.record for level in self.levels] if self.needs_io else []
+        is_old = [record.begin_reading(self.terms is not QUERY) for record in records]
+        return sum(record.version for record in records) if any(is_old) else None
+
+    async def _finish_reading_records(self) -> int:
+        for level in self.levels:
+            await level.home.accounts.record.finish_reading(self.is_async)
+        return sum(level.home.accounts.record.version for level in self.levels)
+
+    def _held_back(self) -> list[Refusal | None]:
+        """Return what stops the call at each level, with no need to ask."""
+        held = [level.home.accounts.record.refusal() for level in self.levels]
+        if self.rests_until is not None and not held[0]:
+            if (wait := self.rests_until - self.clock_owner().home.clock.now()) > 0:
+                held[0] = Refusal(wait, None, TIME, 0, causes.BACKOFF, "", self.arrival)
+        return held
 
     def _refused(self, verdicts: Sequence[Any]) -> Refusal:
-        refusals = [(at, each) for at, each in enumerate(verdicts) if isinstance(each, Refusal)]
-        self.stopped_at, lowest = refusals[0]
-        self.blamed, self.refusal = max(refusals, key=lambda each: each[1].wait)
+        refusals = {at: each for at, each in enumerate(verdicts) if isinstance(each, Refusal)}
+        self.stopped_at = min(refusals)
+        self.blamed = max(refusals, key=lambda at: refusals[at].wait)
+        self.refusal = refusals[self.blamed]
         for at, level in enumerate(self.levels):
-            take = level.take
-            has_ticket = take and take.standing.role in (JOINS, LEADS)
-            if not (has_ticket and at == self.stopped_at and level.home.accounts.is_shared):
+            has_ticket = level.take and level.take.standing.role in (JOINS, LEADS)
+            if not (has_ticket and at == self.stopped_at and level.home.accounts.needs_io):
                 level.take = None
-        return lowest
+        return refusals[self.stopped_at]
 
-    def _behind(self, line: Line, level: int, snapshots: Sequence[Snapshot]) -> Refusal:
+    def _behind(self, line: Line, level: int, refusals: Sequence[Refusal | None]) -> Refusal:
         longest = self.hint_behind(line, level)
-        for at, snapshot in enumerate(snapshots):
-            if (own := snapshot.refusal) and own.wait >= longest.wait:
-                self.blamed, longest = at, Refusal(own.wait, own.rule, LINE)
+        for at, own in enumerate(refusals):
+            if own and own.wait >= longest.wait:
+                self.blamed, longest = at, _in_line(own, own.wait)
         self.refusal = longest
         return longest
-
-    async def _peek(self, standings: Sequence[Standing]) -> list[Snapshot]:
-        parts: list[Part] = []
-        for level, standing in zip(self.levels, standings, strict=True):
-            own = _SKIPPING if level.charges.exempt else standing
-            parts.append((level.home.accounts, level.key, Peek(Take(level.charges, standing=own))))
-        snapshots: list[Snapshot] = []
-        for group in in_groups(parts):
-            snapshots += await group[0][0].run(group, self.is_async)
-        return snapshots
 
     def _look_at_lines(self) -> tuple[list[Standing], tuple[Line, int] | None]:
         """Return how a newcomer stands at each level, and the first blocked line in its way."""
@@ -188,17 +276,27 @@ class Admission:
         standings = [Standing(priority=priority) if priority else PASSING_BY] * len(levels)
         if not any(level.key in level.home.lines for level in levels):
             return standings, None
+        stops = self.route_stops() + stops_of(levels, self.terms.has_end)
         with lines.lock:
             lines.hear_from(loop := running_loop() if self.is_async else None)
-            for stop in stops_of(levels, self.terms.has_end):
+            for stop in stops:
                 if line := stop.line():
                     patrol(line, loop)
                 if not line or line.top_priority() < priority:
                     continue
-                if line.refusal:
+                if line.refusal and line.refusal.cause != causes.CAUTION:
                     return standings, (line, stop.level)
                 # The line is flowing, so there may well be room for all of it and this call too.
                 if not standings[stop.level].ahead:
                     ahead = dict(line.costs)
                     standings[stop.level] = Standing(PASSES_BY, priority, 0, ahead, line.slots)
         return standings, None
+
+
+def _in_line(first: Refusal | None, wait: int) -> Refusal:
+    """Return a refusal for being in a line, which `first` holds up."""
+    if first is None:
+        return Refusal(wait, None, LINE, 0, causes.LINE)
+    refusal = Refusal(wait, first.rule, LINE, 0, first.cause, first.name)
+    refusal.hint = first.hint
+    return refusal

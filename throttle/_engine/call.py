@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 from weakref import ref
 
 from .._model.checks import SECOND, Cost
-from .._model.errors import RateLimitExceeded
+from .._model.errors import RateLimitExceeded, ThrottleError
 from .._model.events import Event
+from .._model.feedback import Feedback
 from .._model.operations import (
     FAILED,
     JOINS,
+    PAID,
     PASSES_BY,
     RETURNED,
     RUNNING,
-    Operation,
+    Finish,
     Pause,
     Refusal,
     Renew,
     Standing,
 )
-from .._system.locks import clean_up_elsewhere
+from .._system.locks import put_off_if_locked
 from .._system.process import process
 from .._system.sleepers import run_to_end
-from . import outcomes
+from ..stores.base import NEEDS_IO, Part, in_groups
+from . import outcomes, replies
 from .admission import Admission
-from .level import Level, in_groups
-from .line import lines
+from .core import Core
+from .level import Level
 from .listeners import log_failure
-from .slots import SlotUse, enclosing_use, generator_around
+from .slots import SlotUse, enclosing_slot, generator_around
 from .wait import Wait
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short
 
-# The latest call that has been admitted, but whose body an inner limiter has yet to let start.
-_unstarted: ContextVar[ref[Call] | None] = ContextVar("throttle_unstarted", default=None)
+# The state of a call. One that is HELD is admitted, but a limiter stacked below has yet to let its
+# body start. docs/architecture.md lists the transitions.
+WAITING, HELD, STARTED, OVER = range(4)
+
+Rest = Coroutine[Any, Any, bool]  # what is left of an ending. It gives whether the call goes again.
+
+# Seconds that a call waits by itself, where the vendor refuses it and accepts others.
+_FIRST_REST, _LONGEST_REST = 0.25, 30.0
+
+_latest_held: ContextVar[ref[Call] | None] = ContextVar("throttle_held", default=None)
 
 
 class Call(Admission):
@@ -46,22 +57,14 @@ class Call(Admission):
     One interrupt can strike only one of the two, so whatever the call had is always given back.
     """
 
-    is_admitted = is_over = was_refused = False
-    outlived_by: Callable[[object], bool] | None = None  # tells a result whose work goes on
-    _ending = RUNNING
-    _is_open = False  # whether its end matters
-    _awaits_reply = False  # whether a learner is yet to hear of it
-    _is_awaited = False  # whether the store is to hear of its end even if there is no news
-    _has_begun = False
-    _pause = _waited = _attempts = 0
+    state = WAITING
+    ending = RUNNING  # as the stores are told it
+    rewind: Callable[[], bool] | None = None  # makes it ready to go again, or says that it cannot
+    _vendor_refusal: Feedback | None = None
+    _pause = _waited = _attempts = _accepted_before = 0
+    _has_posted = False  # news that nobody waited for. Its end then waits, for that as well.
     _wait: Wait | None = None
     _outer: Call | None = None
-
-    @property
-    def has_retries(self) -> bool:
-        """Whether it may go again, should the vendor refuse it."""
-        is_cancelled = self.order < self.levels[0].core.cancelled_before
-        return self._attempts < self.terms.retries and not is_cancelled
 
     def start(self) -> None:
         """Get a sync call admitted, or raise."""
@@ -74,8 +77,8 @@ class Call(Admission):
         core = level.core
         if not core.is_simple or level.home.lines or self.refusal or self.terms.is_inner:
             return False
-        if level.policy.max_in_flight:
-            self._find_enclosing(level)
+        if level.policy.max_in_flight and self.terms.nests:
+            level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
         if self.ask_at_once():
             return False
         self._enter()
@@ -83,274 +86,288 @@ class Call(Admission):
             self._tell_of(None, 0)
         return True
 
-    async def wait_to_start(self) -> None:
-        """Get the call admitted, waiting if it may, or raise."""
-        if refusal := await self.admit():
-            key, name = self.levels[0].key, self.levels[self.blamed].core.name
-            raise RateLimitExceeded(refusal.retry_after, key=key, name=name, rule=refusal.rule)
-
-    async def admit(self) -> Refusal | None:
-        """Get the call admitted, waiting if it may. Return why not."""
+    async def wait_to_start(self, raises: bool = True) -> Refusal | None:
+        """Get the call admitted, waiting if it may. Raise, or else return, why not."""
         levels, terms, waited = self.levels, self.terms, 0
-        self.is_over = False
-        for level in levels:
-            if level.policy.max_in_flight:
-                self._find_enclosing(level)
         is_refused = self.refusal is not None  # by a shortcut
-        if not (is_refused or terms.blocks):
-            is_refused = await self.pass_by() is not None
-        elif terms.blocks:
-            for level in levels:
-                is_refused = is_refused or level.key in level.home.lines
-            if not is_refused:
-                role = JOINS if self.is_remote else PASSES_BY
-                is_refused = (
-                    await self.ask([Standing(role, self.priority)] * len(levels)) is not None
-                )
-            if is_refused:
-                left = terms.max_wait and max(0, terms.max_wait - self._waited)
-                self._wait = wait = Wait(self, left)
-                is_refused = await wait.run() is not None
-                self._wait = None
-                if terms.retries or levels[0].core.listeners.all:
-                    self._waited += (waited := wait.clock.now() - wait.began)
+        for level in levels:
+            if level.policy.max_in_flight and terms.nests and not level.slot:
+                level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
+            is_refused = is_refused or (terms.blocks and level.key in level.home.lines)
+        if not is_refused:
+            standings = [Standing(JOINS if self.needs_io else PASSES_BY, self.priority)]
+            asking = (
+                self.ask(standings * len(levels), terms.is_patient)
+                if terms.blocks
+                else self.pass_by()
+            )
+            is_refused = await asking is not None
+        if is_refused and terms.blocks:
+            self._wait = wait = Wait(self, terms.max_wait and max(0, terms.max_wait - self._waited))
+            is_refused = await wait.run() is not None
+            self._wait = None
+            if terms.retries or levels[0].core.listeners.all:
+                self._waited += (waited := wait.clock.now() - wait.began)
         if is_refused:
             self.withdraw(levels)
+        elif terms.is_inner:
+            await self._enter_below_others()
         else:
-            if terms.is_inner:
-                outer = (latest := _unstarted.get()) and latest()
-                self._outer = outer if outer and outer.terms.inner is terms else None
             self._enter()
-            if terms.is_inner and not terms.inner:
-                await self._begin_outer_calls()
         refusal = self.refusal if is_refused else None
         if levels[0].core.listeners.all:
             self._tell_of(refusal, waited)
+        if refusal and raises:
+            raise exceeded(refusal, levels[0].key, levels[self.blamed].core.name)
         return refusal
-
-    async def goes_again(self) -> bool:
-        """After the vendor has refused it, get the call admitted anew. Say whether it was."""
-        if not self.has_retries:
-            return False
-        self._attempts += 1
-        self.is_admitted = self.was_refused = self._has_begun = False
-        self.id, self.refusal, self._ending = process.next_id(), None, RUNNING
-        for level in self.levels:
-            level.start_over()
-        if await self.admit():
-            self.abandon()
-        return self.is_admitted
 
     def set_active(self, is_active: bool) -> None:
         """Note that a generator resumes or yields. In between, other calls are not nested in it."""
         for level in self.levels:
-            if level.use and is_active:
-                level.use.activate()
-            elif level.use:
-                level.use.is_active = False
+            if level.slot and is_active:
+                level.slot.activate()
+            elif level.slot:
+                level.slot.is_active = False
 
     def bind_to(self, frame: FrameType) -> None:
         """Note the frame that entered a block, which encloses others only while that runs."""
         for level in self.levels:
-            if level.use:
-                level.use.generator = generator_around(frame)
+            if level.slot:
+                level.slot.generator = generator_around(frame)
 
     def settle(self, actual_cost: Cost) -> None:
         """Correct the call's cost, without ending it."""
         outcomes.correct(self.levels, actual_cost)
-        self._send_news()
+        self._report_now(ends=False, may_wait=True)
 
     def observe(self, outcome: object) -> None:
         """Learn from a reply, without ending the call."""
         self._hear(outcome)
-        self._send_news()
+        self._report_now(ends=False, may_wait=True)
 
-    def end(
-        self, ending: int, outcome: object = UNSEEN, keeps_slot: bool = False
-    ) -> Awaitable[None] | None:
-        """End the call, or all but its slot. Return what its task is to await, if anything."""
-        terms = self.terms
-        if self.outlived_by and self.outlived_by(outcome):
-            self.set_active(False)
-            return None
+    def end(self, ending: int, outcome: object = UNSEEN, keeps_slot: bool = False) -> Rest | None:
+        """End an attempt, or all of it but its slot. The caller is to run what this returns."""
+        terms, levels = self.terms, self.levels
         # A call that an inner limiter never let start has no request on its way to hold for.
-        self._ending = RETURNED if terms.inner and not self._has_begun else ending
-        if not self._is_open:
-            self.is_over = True
-            return None
-        frees_slot = not (keeps_slot and any(level.use for level in self.levels))
+        self.ending = RETURNED if self.state == HELD else ending
         if terms.actual_cost and ending == RETURNED:
-            outcomes.read_cost(self.levels, terms, outcome)
+            outcomes.read_cost(levels, terms, outcome)
         if terms.pause_on and outcome is not UNSEEN:
-            self._pause = outcomes.read_pause(self.levels, terms, outcome)
-        if self._awaits_reply:
-            if outcome is not UNSEEN:
+            self._pause = outcomes.read_pause(levels, terms, outcome)
+        for level in levels:
+            if level.departures:
                 self._hear(outcome)
-            elif ending == RETURNED:
-                outcomes.accept(self.levels)
-        if not self.is_remote:
-            self._post(frees_slot)
-            return None
-        work = self._deliver(frees_slot)
-        return work if self.is_async else run_to_end(work)
+                break
+        is_refused = self._vendor_refusal or (self._pause and terms.repeats_after_pause)
+        goes_again = bool(is_refused and self._may_go_again())
+        ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
+        parts = self._report(ends)
+        return self._deliver(parts, ends, goes_again) if parts or goes_again else None
 
-    def leave(
-        self, kind: type[BaseException] | None, outcome: object = UNSEEN
-    ) -> Awaitable[None] | None:
+    def leave(self, kind: type[BaseException] | None, outcome: object = UNSEEN) -> Rest | None:
         """End the call as a block ends: normally, or by an exception of `kind`. Return as `end`."""
-        if self.is_over:
+        if self.state == OVER:
             return None
-        if kind is None or (self.is_admitted and issubclass(kind, Exception)):
+        if kind is None or (self.state != WAITING and issubclass(kind, Exception)):
             return self.end(RETURNED if kind is None else FAILED, outcome)
-        # A cancelled task cannot wait, and the collector may close a generator anywhere.
-        self.abandon(may_wait=not self.is_async and kind is not GeneratorExit)
+        # The collector may close a generator anywhere.
+        self.abandon(may_wait=kind is not GeneratorExit)
         return None
 
     def abandon(self, may_wait: bool = False) -> None:
         """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
-        if self.is_over:
-            return
-        # The collector ends calls this way, and may do so in the middle of anything.
-        guards: list[Any] = [
-            lines,
-            *(each for level in self.levels for each in (level.issuer, level.home.traffic)),
-        ]
-        if any(guard.is_held() for guard in guards):
-            clean_up_elsewhere(self.abandon)
+        if self.state == OVER or put_off_if_locked(self.abandon):
             return
         if self._wait:
             self._wait.leave()
-        has_begun = self._has_begun or not self.terms.inner
-        self._ending = self._ending or (FAILED if has_begun else RETURNED)
-        if not self.is_admitted:
+        self.ending = self.ending or (RETURNED if self.state == HELD else FAILED)
+        if self.state == WAITING:
             self.withdraw(self.levels)
-        if self.is_admitted and may_wait and self.is_remote:
-            run_to_end(self._deliver(True))
-        else:
-            self._post(True)
-
-    def _find_enclosing(self, level: Level) -> None:
-        if self.terms.nests and not level.use:
-            outer = enclosing_use(level.home.traffic.used_by_tasks, level.key)
-            level.use = outer and outer.share()
+        for level in self.levels:
+            if level.departures and level.receipt:
+                replies.note_reply(level, self.route, None, self.arrival, False)
+        self._report_now(True, may_wait and self.state != WAITING)
 
     def _enter(self) -> None:
         """Take up what the levels have granted."""
         terms = self.terms
-        if terms.is_open:
-            self._is_open, self._is_awaited = True, terms.first_hold != 0
         for level in self.levels:
-            take, use = level.take, level.use
-            assert take
+            take, receipt = level.take, level.receipt
+            assert take and receipt  # noqa: PT018
             if take.max_in_flight:
                 tasks = level.home.traffic.used_by_tasks
-                use = level.use = SlotUse(tasks, level.key, self.id, level.issuer)
-            if use:
-                self._is_open = True
-                if terms.nests:
-                    use.activate()
-            if take.reports:
-                self._is_open = self._awaits_reply = True
+                level.slot = SlotUse(tasks, level.key, self.id, level.issuer)
+            if level.slot and terms.nests:
+                level.slot.activate()
+            if receipt.departures:
+                level.departures = receipt.departures
+                if level.is_finding_out and self.route:
+                    replies.note_leaving(level, self.route)
             if terms.is_estimate:
                 level.home.traffic.open_estimate(level.key, self.id)
-        self.is_admitted = True
+        self.state = HELD if terms.inner else STARTED
         if terms.inner:
-            _unstarted.set(ref(self))
+            _latest_held.set(ref(self))
 
-    async def _begin_outer_calls(self) -> None:
-        """Have the limits stacked above this one count their calls from now, as the body starts."""
-        outer = self._outer
-        while outer and outer.is_admitted and not (outer._has_begun or outer.is_over):
-            outer._has_begun = True
-            renew = Renew(outer.id, outer.terms.hold)
-            await outer._send([(level, renew) for level in outer.levels], self.is_async)
+    async def _enter_below_others(self) -> None:
+        """Enter, and if the body now starts, have the limits stacked above count from now."""
+        outer = (latest := _latest_held.get()) and latest()
+        outer = self._outer = outer if outer and outer.terms.inner is self.terms else None
+        self._enter()
+        while self.state == STARTED and outer and outer.state == HELD:
+            outer.state, renew = STARTED, Renew(outer.id, outer.terms.hold)
+            parts = [Part(level.issuer, level.key, renew) for level in outer.levels]
+            await outer._send(parts, self.is_async)
             outer = outer._outer
 
     def _hear(self, outcome: object) -> None:
-        self._awaits_reply = False
-        if refusal := outcomes.read_feedback(self.levels, outcome):
-            self.was_refused = True
-            own = self.levels[0]
-            event = Event(
-                "refused_by_server", own.core.name, own.key, self.cost, 0.0, refusal.retry_after
-            )
-            own.core.listeners.tell(event)
-
-    def _send_news(self) -> None:
-        if self.is_remote and not self.is_async:
-            run_to_end(self._deliver(False))
-        else:
-            self._post(False)
-            if self.is_remote:  # Leaving the block then waits until the store has it.
-                self._is_open = self._is_awaited = True
-
-    def _post(self, frees_slot: bool) -> None:
-        """Tell the stores how far the call has come, without waiting for a shared one."""
-        if self._pause:
-            own = self.levels[0]
-            own.home.accounts.post([(own.home.accounts, own.key, Pause(self._pause))])
-            self._tell_of_pause()
+        """Note what a reply teaches each level that learns."""
+        reader = feedback = self._vendor_refusal = None
         for level in self.levels:
-            issuer = level.issuer
-            if finish := level.finish(self.id, self._ending, frees_slot, self._is_awaited):
-                if issuer.is_shared:
-                    issuer.post([(issuer, level.key, finish)])
-                elif self.terms.refundable:
-                    level.note_landing(issuer.apply(level.key, finish)[0])
-                else:
-                    issuer.apply(level.key, finish)
-            if frees_slot and self.terms.is_estimate:
-                level.home.traffic.close_estimate(level.key, self.id)
-            if level.home.lines:
-                level.wake_line()
-        self.is_over = self.is_over or frees_slot
+            if not level.policy.reader or level.charges.exempt:
+                continue
+            if outcome is UNSEEN:  # A block that observed nothing has gone well, unless it raised.
+                feedback = outcomes.NOTHING_AMISS if self.ending == RETURNED else None
+            elif level.policy.reader is not reader:
+                reader = level.policy.reader
+                feedback = outcomes.read_feedback(reader, outcome, level.core.name)
+            is_own_fault = False
+            if feedback and feedback.refused:
+                is_own_fault = not self._vendor_refusal and self._rests_after(feedback, level)
+                self._vendor_refusal = feedback
+            replies.note_reply(level, self.route, feedback, self.arrival, is_own_fault)
+        if refusal := self._vendor_refusal:
+            own = self.levels[0]
+            details = (own.core.name, own.key, self.cost, 0.0, refusal.retry_after)
+            own.core.listeners.tell(Event("refused_by_server", *details))
 
-    async def _deliver(self, frees_slot: bool) -> None:
-        """Do as `_post`, and wait for the stores' answers."""
-        own = self.levels[0]
+    def _rests_after(self, refusal: Feedback, level: Level) -> bool:
+        """Have the call back off by itself, if it is refused again and again while others pass."""
+        accepted = level.departures[0].accepted if level.departures else 0
+        others_passed, self._accepted_before = accepted > self._accepted_before, accepted
+        if self._attempts:
+            self.order = process.next_id()  # so that a different call is the next probe
+        if not (others_passed and self._attempts >= (1 if refusal.doubtful else 2)):
+            return False
+        backoff = min(_FIRST_REST * 2 ** min(self._attempts - 1, 16), _LONGEST_REST)
+        rest = round(max(backoff, refusal.retry_after or 0) * SECOND)
+        self.rests_until = self.clock_owner().home.clock.now() + rest
+        return True
+
+    def _may_go_again(self) -> bool:
+        is_cancelled = self.arrival < self.levels[0].core.cancelled_before
+        has_retries = self._attempts < self.terms.retries and not is_cancelled
+        return has_retries and self.rewind is not None and self.rewind()
+
+    def _report(self, ends: bool) -> Sequence[Part]:
+        """Tell the stores how far the call has come. Return what has yet to go, by I/O."""
+        terms, later = self.terms, []
         if self._pause:  # First, so that nobody gets the freed slot in between.
-            try:
-                pause = (own.home.accounts, own.key, Pause(self._pause))
-                await own.home.accounts.run([pause], self.is_async, own.wake_line)
-            except Exception as error:
-                log_failure(own.core.name, "pausing", error)
-            self._tell_of_pause()
-        finishes = [
-            (level, level.finish(self.id, self._ending, frees_slot, self._is_awaited))
-            for level in self.levels
-        ]
-        await self._send([(level, each) for level, each in finishes if each], self.is_async)
-        for level in self.levels if frees_slot and self.terms.is_estimate else ():
-            level.home.traffic.close_estimate(level.key, self.id)
-            level.wake_line()
-        self.is_over = self.is_over or frees_slot
+            own, pause, self._pause = self.levels[0], Pause(self._pause), 0
+            if own.home.accounts.at_once(own.key, pause) is NEEDS_IO:
+                later.append(Part(own.home.accounts, own.key, pause))
+            own.core.listeners.tell_of_pause(own.key, pause.length or 0)
+            own.wake_line()
+        for level in self.levels:
+            issuer, slot_id, answer = level.issuer, 0, None
+            if ends and (slot := level.slot):
+                holder, slot_id = slot.issuer or issuer, slot.give_up()
+                # A call can outlive the one that it was nested in, whose slot may be elsewhere.
+                if slot_id and (holder is not issuer or level.receipt is None):
+                    holder.post([Part(holder, level.key, Finish(0, PAID, RETURNED, slot_id))])
+                    level.wake_line()
+                    slot_id = 0
+            if finish := level.finish(
+                self.id, self.ending, slot_id, terms.first_hold != 0 or self._has_posted
+            ):
+                answer = issuer.at_once(level.key, finish)
+                if answer is NEEDS_IO:
+                    later.append(Part(issuer, level.key, finish))
+                elif terms.refundable and answer:
+                    level.note_landing(answer[0])
+            if ends and terms.is_estimate and not later:
+                level.home.traffic.close_estimate(level.key, self.id)
+            if level.home.lines and answer is not NEEDS_IO and (finish or terms.is_estimate):
+                level.wake_line()
+        if ends and not later:
+            self.state = OVER
+        return later
 
-    async def _send(self, operations: Sequence[tuple[Level, Operation]], is_async: bool) -> None:
-        levels = [level for level, _ in operations]
-        for group in in_groups([(level.issuer, level.key, each) for level, each in operations]):
-            sent, levels = levels[: len(group)], levels[len(group) :]
+    def _report_now(self, ends: bool, may_wait: bool) -> None:
+        """Do as `_report`, from code that cannot await."""
+        parts = self._report(ends)
+        if parts and may_wait and not self.is_async:
+            run_to_end(self._deliver(parts, ends, False))
+        elif parts:
+            for group in in_groups(parts):
+                group[0].accounts.post(group)
+            self._has_posted = True
+            self._wake_lines()
+            self._after_delivery(ends)
+
+    async def _deliver(self, parts: Sequence[Part], ends: bool, goes_again: bool) -> bool:
+        """Wait until the stores have `parts`. Then, if it `goes_again`, get it admitted anew."""
+        if parts:
+            await self._send(parts, self.is_async)
+            self._after_delivery(ends)
+        if not goes_again:
+            return False
+        self._attempts += 1
+        self.state, self.ending, self.id = WAITING, RUNNING, process.next_id()
+        self.refusal = self._vendor_refusal = None
+        for level in self.levels:
+            level.start_over()
+        if await self.wait_to_start(raises=False):
+            self.abandon()
+        return self.state != OVER
+
+    async def _send(self, parts: Sequence[Part], is_async: bool) -> None:
+        for group in in_groups(parts):
             try:
-                answers = await group[0][0].run(group, is_async, self._wake_lines)
+                answers = await group[0].accounts.run(group, is_async, self._wake_lines)
             except Exception as error:
                 log_failure(self.levels[0].core.name, "settling a call", error)
                 continue
-            for level, answer in zip(sent, answers, strict=True):
+            stamps = {part.accounts: answer for part, answer in zip(group, answers, strict=True)}
+            for level in self.levels:
+                answer = stamps.get(level.issuer)
                 level.note_landing(answer[0] if isinstance(answer, Sequence) else answer)
+
+    def _after_delivery(self, ends: bool) -> None:
+        for level in self.levels:
+            if ends and self.terms.is_estimate:
+                level.home.traffic.close_estimate(level.key, self.id)
+            if self.terms.is_estimate or level.charges.learns:  # There is more news by now.
+                level.wake_line()
+        if ends:
+            self.state = OVER
 
     def _wake_lines(self) -> None:
         for level in self.levels:
             level.wake_line()
 
-    def _tell_of_pause(self) -> None:
-        own, seconds, self._pause = self.levels[0], self._pause / SECOND, 0
-        own.core.listeners.tell(Event("paused", own.core.name, own.key, retry_after=seconds))
-
     def _tell_of(self, refusal: Refusal | None, waited: int) -> None:
         own = self.levels[0]
-        details = (own.key, self.cost, waited / SECOND)
-        if refusal:
-            name = self.levels[self.blamed].core.name
-            event = Event("rejected", name, *details, refusal.retry_after, refusal.rule)
-        else:
-            event = Event("allowed", own.core.name, *details)
-        own.core.listeners.tell(event)
+        name = self.levels[self.blamed if refusal else 0].core.name
+        for level in self.levels if self.terms.has_end and not refusal else ():
+            if (running := level.core.listeners.running) is not None:
+                running[self.arrival] = self
+        own.core.listeners.tell_of_decision(name, own.key, self.cost, refusal, waited)
+
+
+def count_running(core: Core) -> int:
+    """Count a limiter's calls in this process that have started since anyone has been listening."""
+    running = core.listeners.running
+    calls = (reference() for reference in running.valuerefs()) if running else ()
+    return sum(call is not None and call.state in (HELD, STARTED) for call in calls)
+
+
+def run_rest(rest: Rest | None) -> bool:
+    """Run what is left of a sync call's ending. Say whether the call goes again."""
+    return rest is not None and run_to_end(rest)
+
+
+def exceeded(refusal: Refusal, key: Any, name: str | None) -> ThrottleError:
+    """Return the error for a call that is refused."""
+    details = {"key": key, "name": name, "rule": refusal.rule, "reason": refusal.reason}
+    return RateLimitExceeded(refusal.retry_after, **details)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakSet
 
 from .._model.charges import Charges
 from .._model.checks import Cost, check_choice
 from .._model.events import Listener
-from .._model.rule import Rules
+from .._model.keys import check_hashable
+from .._model.rule import Rules, rules_to_json
 from .._system.locks import Guarded
 from .._system.process import process
-from ..stores.base import check_hashable, key_check_of
+from ..stores.base import key_check_of
 from .home import Home, Storage, open_home
 from .line import lines
 from .listeners import Listeners
@@ -27,12 +29,14 @@ class Core:
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
     `accounts.take`. The table stays empty if the limiter uses a feature that needs more. A limiter
-    `is_simple` if admitting a call involves no I/O and no parent.
+    `is_simple` if admitting a call involves no I/O, no parent and no order in its record.
+    `policy` is `own_policy`, unless that is overridden.
     """
 
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
-        *("home", "accounts", "waiting", "shortcut", "is_remote", "is_simple"),
+        *("home", "accounts", "waiting", "shortcut", "needs_io", "is_simple"),
+        *("own_policy", "named_quotas"),
         *("_homes", "_children", "__weakref__"),
     )
 
@@ -45,7 +49,8 @@ class Core:
         parent_key: ParentKey | None,
     ) -> None:
         self.name = name
-        self.policy = policy
+        self.policy = self.own_policy = policy
+        self.named_quotas: dict[int, set[str]] | None = {}  # by a key's hash, until it has warned
         self.listeners = Listeners(name)
         self.cancelled_before = 0  # Calls that came before this id are not to wait.
         self._children: WeakSet[Core] | None = None
@@ -64,7 +69,9 @@ class Core:
 
     def home_in(self, storage: Storage, check_key: Callable[[Hashable], None]) -> Home:
         """Return a home for this limiter."""
-        return open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
+        home = open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
+        home.accounts.record.add(self)
+        return home
 
     def nest(self, parent: Core | None, parent_key: ParentKey | None) -> None:
         """Have calls pay `parent` too."""
@@ -85,12 +92,31 @@ class Core:
 
     def replace_rules(self, model: Policy, rules: Rules | None, tiers: Tiers | None) -> None:
         """Follow `model` with other rules or tiers, for waiting calls too."""
-        clock = self.home.clock
-        since = clock.now()
-        self.policy = model.replacing(rules, tiers, lambda: max(0, clock.now() - since))
+        self.own_policy = model.replacing(rules, tiers, self._stopwatch())
+        self.follow_record()
+
+    def follow_record(self) -> None:
+        """Take up a change of rules or orders, for waiting calls too."""
         self._refresh()
         for home in self._homes.values():
             lines.wake_all(home.lines)
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a shell is to know of its options."""
+        policy = self.own_policy
+        return {
+            "rules": rules_to_json(policy.untiered.rules),
+            "tiers": {name: rules_to_json(tier.rules) for name, tier in policy.tiers.items()},
+            "rules_of": policy.rules_of is not None,
+            "learns": policy.reader is not None,
+            "max_in_flight": policy.max_in_flight,
+            "within": self.parent and self.parent.name,
+            "units": None if policy.takes_any_unit else list(policy.units),
+        }
+
+    def waiters(self) -> list[tuple[Hashable, int, str]]:
+        """Return each key that has waiters in this process, how many, and why."""
+        return lines.waiters(self.home.lines)
 
     def set_listeners(self, registry: int, listeners: tuple[Listener, ...]) -> None:
         """Replace the listeners that came from one registry."""
@@ -102,8 +128,12 @@ class Core:
         self.cancelled_before = process.next_id()
         for home in self._homes.values():
             lines.wake_all(home.lines, everyone=True)
-        for child in list(self._children or ()):
+        for child in self.children():
             child.cancel_waiting()
+
+    def children(self) -> list[Core]:
+        """Return the limiters that are within this one."""
+        return list(self._children or ())
 
     def chain(self) -> Iterator[Core]:
         """Yield this limiter, its parent, and so on."""
@@ -119,33 +149,40 @@ class Core:
             if not (core.policy.tiers or core.policy.rules_of):
                 core.policy.resolve(core.policy.untiered, cost)
 
-    def check_units(self, cost: Cost, what: str) -> None:
-        """Refuse a unit that no level knows."""
+    def check_units(self, cost: Cost, what: str, own_only: bool = False) -> None:
+        """Refuse a unit that no level knows, or that this one does not."""
         if not isinstance(cost, (dict, Mapping)):
             return
         for unit in cost:
             if unit not in self.policy.units:
-                policies = [core.policy for core in self.chain()]
+                policies = [self.policy] if own_only else [core.policy for core in self.chain()]
                 if not any(policy.takes_any_unit for policy in policies):
                     known = {each: None for policy in policies for each in policy.units}
                     check_choice(unit, f"a unit of {what}", known)
+
+    def _stopwatch(self) -> Callable[[], int]:
+        clock = self.home.clock
+        since = clock.now()
+        return lambda: max(0, clock.now() - since)
 
     def _refresh(self) -> None:
         self.home = home = next(reversed(self._homes.values()))
         self.accounts, self.waiting = home.accounts, home.lines
         home.traffic.has_children |= bool(self._children)
         # A test's home in memory must still refuse the keys that the real store would.
-        checks_keys = home.accounts.is_shared or home.check_key is check_hashable
-        policy = self.policy
-        needs_more = self.parent or self.listeners.all or policy.max_in_flight or policy.reader
-        self.is_remote: bool = home.accounts.is_shared or bool(
-            self.parent and self.parent.is_remote
-        )
-        self.is_simple = not (self.is_remote or self.parent)
+        checks_keys = home.accounts.needs_io or home.check_key is check_hashable
+        record, policy = home.accounts.record, self.own_policy
+        if override := record.override:
+            policy = policy.overridden(override.rules, self._stopwatch())
+        self.policy, has_orders = policy, override or record.pause
+        self.needs_io: bool = home.accounts.needs_io or bool(self.parent and self.parent.needs_io)
+        self.is_simple = not (self.needs_io or self.parent or has_orders)
+        has_features = self.listeners.all or policy.max_in_flight or policy.reader
+        needs_more = self.parent or has_orders or has_features
         self.shortcut: dict[int, Charges] = {}
         if checks_keys and not needs_more:
             self.shortcut = policy.untiered.by_cost
-        for child in list(self._children or ()):
+        for child in self.children():
             child._refresh()
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from .._system.clock import ClockLike, wait_clock_of
@@ -12,6 +13,9 @@ from ..stores.base import Accounts, OnFailure, OnStoreError, Store, open_account
 from ..stores.memory.accounts import MemoryAccounts
 from .places import LinesByKey
 from .slots import SlotUse
+
+if TYPE_CHECKING:
+    from .._learning.routes import Routes
 
 
 class Storage(NamedTuple):
@@ -26,11 +30,18 @@ class Traffic(Guarded):
     """This process's calls on one limiter's accounts, whichever limiter object they came by."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(borrowed=True)
         self.lines: LinesByKey = {}  # empty when nobody waits
         self.used_by_tasks: set[SlotUse] = set()
         self.estimates: dict[Hashable, set[int]] = {}  # the calls that may yet bring a refund
         self.has_children = False
+
+    @cached_property
+    def routes(self) -> Routes:
+        """What its routes draw on. Use it under the lock."""
+        from .._learning.routes import Routes  # Only those who have routes pay to load it.
+
+        return Routes()
 
     def after_fork(self) -> None:
         for each in (self.lines, self.used_by_tasks, self.estimates):

@@ -15,7 +15,19 @@ from .._model.errors import StoreUnavailable
 from .._model.operations import Refusal
 from .._system.clock import real_seconds
 from .._system.locks import Guarded
-from .places import Line, LinesByKey, Place
+from .places import (
+    ASKING,
+    CALLED,
+    GONE,
+    HAS_TURN,
+    QUEUED,
+    RESTING,
+    SENT,
+    Entry,
+    Line,
+    LinesByKey,
+    Place,
+)
 
 
 class Lines(Guarded):
@@ -31,29 +43,31 @@ class Lines(Guarded):
     def after_fork(self) -> None:
         self.away: dict[object, list[Place]] = {}
         self.mixed: set[Line] = set()  # those with callers of several loops, or threads too
+        self._running: Place | None = None  # whose own caller holds the lock, and needs no waking
 
     def join(self, place: Place, blocked_loop: object) -> None:
         """Put `place` in its first line. `blocked_loop` cannot run until its caller is done."""
         with self.lock:
             if blocked_loop is not None:
                 self.away.setdefault(blocked_loop, [])
-            place.is_awake = True
+            self._running = place
             self._go_on(place)
-            place.is_awake = False
+            self._running = None
 
     def check_in(self, place: Place) -> bool:
         """Note that the caller is running. Say whether it is to ask the store now."""
         with self.lock:
-            place.is_awake = True
+            self._running = place
             if self.away:
                 self.hear_from(place.sleeper.loop)
-            if place.is_resting:
-                place.is_resting = False
+            if place.state == RESTING:
+                place.state = QUEUED
                 self._go_on(place)
-            place.is_awake = False
-            if place.has_turn:
-                place.is_asking, place.is_late, place.expected = True, False, real_seconds()
-            return place.has_turn
+            self._running = None
+            if place.state not in HAS_TURN:
+                return False
+            place.state, place.dismissal, place.expected = ASKING, None, real_seconds()
+            return True
 
     def lines_led_by(self, place: Place) -> int:
         """Count the lines, from its first on, that the caller alone is at the front of."""
@@ -63,23 +77,21 @@ class Lines(Guarded):
     def note_sent(self, place: Place) -> None:
         """Note that nobody can overtake the caller's question now, so that the next may ask."""
         with self.lock:
-            place.has_sent = True
+            place.state = SENT if place.state == ASKING else place.state
             for line in place.path[:]:
                 if line.width > 1:
                     self.advance(line)
 
-    def stall(self, place: Place, level: int, refusal: Refusal, due: int, nap: float) -> bool:
-        """Record that `level` refused the caller. Say whether it is the one to wait that out."""
+    def stall(self, place: Place, depth: int, refusal: Refusal, due: int, nap: float) -> bool:
+        """Record a refusal that blocks `depth` lines. Say whether the caller is to wait it out."""
         with self.lock:
-            place.is_asking = place.has_sent = False
-            if not place.has_turn:  # It was passed over meanwhile.
+            if place.state not in HAS_TURN:  # It was passed over meanwhile.
                 return False
-            depth = sum(stop.level <= level for stop in place.stops)
             for line in place.path[depth:]:
                 if line.refusal is None:
-                    line.flow(place.may_widen)
+                    line.flow(place.fates is not None)
             self._retreat(place, depth)
-            place.is_resting, place.expected = True, real_seconds() + nap
+            place.state, place.expected = RESTING, real_seconds() + nap
             for line in place.path:
                 line.block(refusal)
             self._recall_others(place)
@@ -89,37 +101,39 @@ class Lines(Guarded):
                     break
             for line in place.path[:]:
                 self.advance(line)
-            for line in place.path if place.is_resting else ():
+            for line in place.path if place.state == RESTING else ():
                 line.turn_away_until(due)
-            return place.is_resting
+            return place.state == RESTING
 
     def leave(self, place: Place, has_passed: bool = False) -> None:
         """Take `place` out, and let the next move up. It can be repeated, after an interrupt."""
         with self.lock:
-            place.is_done = True
-            if place.has_sent and not has_passed:
+            was_sent, place.state = place.state == SENT, GONE
+            if was_sent and not has_passed:
                 self._recall_others(place)
             for line in place.path if has_passed else ():
-                line.flow(place.may_widen)
+                line.flow(place.fates is not None)
                 if entry := line.through.pop(place, None):
-                    line.turn = max(line.turn, entry[1])
+                    line.turn = max(line.turn, entry.turn)
             self._retreat(place, 0)
 
-    def fail(self, place: Place, error: StoreUnavailable) -> None:
-        """Give one caller's error to all behind it, who would otherwise wait out a timeout each."""
+    def fail(self, place: Place, fate: Hashable, error: StoreUnavailable) -> None:
+        """Give a caller's error to those behind it who share its `fate`, and would each time out."""
         with self.lock:
             for line in place.path:
                 for member in line.members:
-                    member.failure = error
-                    member.sleeper.wake()
+                    if fate in (member.fates or ()):
+                        member.dismissal = error
+                        member.sleeper.wake()
 
-    def wake(self, table: LinesByKey, key: Hashable) -> None:
-        """Have those at the front of a key's lines ask again."""
+    def wake(self, table: LinesByKey, key: Hashable, but: int = 0) -> None:
+        """Have those at the front of a key's lines ask again, `but` for the one of that order."""
         with self.lock:
             for line in table.get(key, {}).values():
                 line.due = None
                 for place in line.through:
-                    self._wake(place)
+                    if place.order != but:
+                        self._wake(place)
 
     def wake_all(self, table: LinesByKey, everyone: bool = False) -> None:
         """Wake the front of each of a limiter's lines, or `everyone` in them."""
@@ -130,20 +144,34 @@ class Lines(Guarded):
                     for place in line.members:
                         place.sleeper.wake()
 
-    def count(self, table: LinesByKey, key: Hashable) -> int:
-        """Count a key's waiting callers."""
+    def count(self, table: LinesByKey, key: Hashable, own_only: bool = False) -> int:
+        """Count a key's waiting callers, with those of the limiters within it or without."""
         with self.lock:
-            own = [line for lane, line in table.get(key, {}).items() if not lane[2]]
-            turns = [line for lane, line in table.get(key, {}).items() if lane[2]]
-            from_own = sum(stop.level == 0 for line in turns for stop in line.members.values())
-            return sum(len(line.members) for line in own + turns) - from_own
+            members = [
+                line.members
+                for lane, line in table.get(key, {}).items()
+                if not (own_only and lane.is_for_turns)
+            ]
+            return len(members[0]) if len(members) == 1 else len(set().union(*members))
+
+    def waiters(self, table: LinesByKey) -> list[tuple[Hashable, int, str]]:
+        """Return each key that has waiters, how many, and what stops most of them."""
+        with self.lock:
+            return [(key, self.count(table, key), self.reason(table, key)) for key in table]
+
+    def reason(self, table: LinesByKey, key: Hashable) -> str:
+        """Return what stops the longest of a key's blocked lines, or ""."""
+        with self.lock:
+            stopped = [line for line in table.get(key, {}).values() if line.last_refusal]
+            longest = max(stopped, key=lambda line: len(line.members), default=None)
+            return longest.last_refusal.reason if longest and longest.last_refusal else ""
 
     def hear_from(self, loop: object) -> None:
         """Note that `loop` is running, so that its callers have their places back."""
         with self.lock:
-            places = [place for place in self.away.pop(loop, ()) if not place.is_done]
+            places = [place for place in self.away.pop(loop, ()) if place.state != GONE]
             for place in places:
-                place.path[0].enqueue((-place.priority, 0.0, place.order, place))
+                place.path[0].enqueue(Entry(-place.priority, 0.0, place.order, place))
             for line in {place.path[0]: None for place in places}:
                 self.advance(line)
 
@@ -153,7 +181,7 @@ class Lines(Guarded):
             for place in [each for each in line.through if each.sleeper.loop in self.away]:
                 self._set_aside(place)
         while best := line.best_waiting():
-            place = best[3]
+            place = best.place
             if place.sleeper.loop in self.away:
                 self._set_aside(place)
             elif line.has_room():
@@ -161,7 +189,7 @@ class Lines(Guarded):
                 self._go_on(place)
             elif line.width == len(line.through) == 1:
                 ((front, entry),) = line.through.items()
-                if front.is_asking or entry < best:
+                if front.state in (ASKING, SENT) or entry < best:
                     return
                 self._recall(front, front.path.index(line))
             else:
@@ -170,7 +198,7 @@ class Lines(Guarded):
     def _go_on(self, place: Place) -> None:
         """Take a place that is through its path into the next line, or give it its turn."""
         if len(place.path) == len(place.stops):
-            place.has_turn, place.expected = True, math.inf
+            place.state, place.expected = CALLED, math.inf
             self._wake(place)
             return
         stop, loop, turn = place.stops[len(place.path)], place.sleeper.loop, 0.0
@@ -184,7 +212,7 @@ class Lines(Guarded):
         place.expected = math.inf
         stop.table.setdefault(stop.key, {})[stop.lane] = line
         line.add(place, stop)
-        line.enqueue(entry := (-place.priority, turn, place.order, place))
+        line.enqueue(entry := Entry(-place.priority, turn, place.order, place))
         if loop is not line.loop:
             self.mixed.add(line)
         self.advance(line)
@@ -194,14 +222,17 @@ class Lines(Guarded):
     def _retreat(self, place: Place, depth: int) -> None:
         """Take a place out of the lines of its path from `depth` on."""
         left, entry = place.path[depth:], place.entry
-        place.has_turn = place.is_resting = False
+        place.state = GONE if place.state == GONE else QUEUED
         if left:
             place.entry = None
         for at, line in enumerate(left, depth):
             unused = line.through.get(place) or (entry if line is left[-1] else None)
             where, last = place.path[at - 1].last_turn
             if at and unused and where is line:  # Its key keeps the turn that it did not use.
-                place.path[at - 1].last_turn = (line, min(last, unused[1] - place.stops[at].weight))
+                place.path[at - 1].last_turn = (
+                    line,
+                    min(last, unused.turn - place.stops[at].weight),
+                )
             line.remove(place)
         # The lowest first, so that a key's next caller is in time for its turn above.
         for line in left:
@@ -213,7 +244,7 @@ class Lines(Guarded):
     def _recall(self, place: Place, depth: int) -> None:
         """Put a place that is through a line back in that line's queue."""
         line = place.path[depth]
-        if place.is_resting:
+        if place.state == RESTING:
             place.sleeper.wake()
         self._retreat(place, depth + 1)
         line.enqueue(line.through.pop(place))
@@ -227,7 +258,7 @@ class Lines(Guarded):
             line.is_regrouping = len(line.through) > 1
         for line in place.path[:]:
             for other in [each for each in line.through if each is not place]:
-                if other in line.through and not other.is_asking:
+                if other in line.through and other.state not in (ASKING, SENT):
                     self._recall(other, other.path.index(line))
 
     def _set_aside(self, place: Place) -> None:
@@ -242,7 +273,7 @@ class Lines(Guarded):
             self.advance(first)
 
     def _wake(self, place: Place) -> None:
-        if (place.has_turn or place.is_resting) and not place.is_awake:
+        if place.state not in (QUEUED, GONE) and place is not self._running:
             place.expected = min(place.expected, real_seconds())
             place.sleeper.wake()
 

@@ -1,8 +1,13 @@
 """Telling listeners what a limiter did."""
 
 from collections.abc import Hashable
+from typing import Any
+from weakref import WeakValueDictionary
 
+from .._model import causes
+from .._model.checks import SECOND, Cost
 from .._model.events import Event, Listener, log
+from .._model.operations import Refusal
 from .._system.process import raise_if_from_signal
 
 
@@ -11,12 +16,15 @@ class Listeners:
 
     def __init__(self, name: str | None) -> None:
         self.all: tuple[Listener, ...] = ()
+        self.running: WeakValueDictionary[int, Any] | None = None  # calls, while anyone listens
         self._name = name
         self._by_registry: dict[int, tuple[Listener, ...]] = {}
 
     def follow(self, registry: int, listeners: tuple[Listener, ...]) -> None:
         """Replace the listeners that came from one registry."""
         self._by_registry[registry] = listeners
+        if listeners and self.running is None:
+            self.running = WeakValueDictionary()
         self.all = sum(tuple(self._by_registry.values()), ())
 
     def tell(self, event: Event) -> None:
@@ -26,6 +34,27 @@ class Listeners:
                 listener(event)
             except Exception as error:
                 log_failure(self._name, "a listener", error)
+
+    def tell_of_decision(
+        self,
+        name: str | None,
+        key: Hashable,
+        cost: Cost,
+        refusal: Refusal | None,
+        waited: int = 0,
+    ) -> None:
+        """Say that a call was allowed, or that the limiter `name` rejected it."""
+        call = (name, key, cost, waited / SECOND)
+        if refusal:
+            why = (refusal.retry_after, refusal.rule, refusal.reason, refusal.cause)
+            self.tell(Event("rejected", *call, *why))
+        else:
+            self.tell(Event("allowed", *call))
+
+    def tell_of_pause(self, key: Hashable, length: int, reason: str = "") -> None:
+        """Say that a key has been paused, or with a key of None perhaps all."""
+        words = causes.reason_for(causes.PAUSE, reason, None)
+        self.tell(Event("paused", self._name, key, retry_after=length / SECOND, reason=words))
 
     def tell_of_store_error(self, key: Hashable) -> None:
         """Say that an operation on `key` failed."""

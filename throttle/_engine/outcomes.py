@@ -11,7 +11,7 @@ from .level import Level
 from .listeners import log_failure
 from .terms import Terms
 
-_ACCEPTED = Feedback()
+NOTHING_AMISS = Feedback()
 
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
@@ -42,26 +42,10 @@ def read_pause(levels: Sequence[Level], terms: Terms, outcome: object) -> int:
         return 0
 
 
-def read_feedback(levels: Sequence[Level], outcome: object) -> Feedback | None:
-    """Note what a reply teaches each level that learns. Return it if it was a refusal."""
-    refusal, reader, feedback = None, None, None
-    for level in levels if not isinstance(outcome, ThrottleError) else ():
-        if level.policy.reader:
-            if level.policy.reader is not reader:
-                reader = level.policy.reader
-                feedback = _feedback_from(reader, outcome, level.core.name)
-            level.feedback = feedback
-            refusal = feedback if feedback and feedback.refused else refusal
-    return refusal
-
-
-def accept(levels: Sequence[Level]) -> None:
-    """Note that a block which observed nothing has gone well."""
-    for level in levels:
-        level.feedback = _ACCEPTED if level.policy.reader else None
-
-
-def _feedback_from(reader: Reader, outcome: object, name: str | None) -> Feedback | None:
+def read_feedback(reader: Reader, outcome: object, name: str | None) -> Feedback | None:
+    """Return what a reply teaches, if anything."""
+    if isinstance(outcome, ThrottleError):
+        return None
     try:
         feedback = reader(outcome)
         if isinstance(feedback, Feedback):
@@ -77,4 +61,4 @@ def _feedback_from(reader: Reader, outcome: object, name: str | None) -> Feedbac
     except Exception as error:
         log_failure(name, "the reader of learn=", error)
         has_failed = isinstance(outcome, BaseException)
-    return None if has_failed else _ACCEPTED
+    return None if has_failed else NOTHING_AMISS

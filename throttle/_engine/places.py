@@ -5,19 +5,39 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from heapq import heapify, heappop, heappush
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from .._model import causes
 from .._model.errors import StoreUnavailable
 from .._model.operations import Refusal
 from .._system.sleepers import Sleeper
 
-# A call that is exempt from the quota, or that has a slot already, does not queue behind others.
-# Keys take turns at a parent in a line apart from the one of its own callers.
-Lane = tuple[bool, bool, bool]  # (exempt, nested, for turns)
-LinesByKey = dict[Hashable, dict[Lane, "Line"]]
-Entry = tuple[int, float, int, "Place"]  # (minus the priority, turn, order of arrival, who)
-
 _WIDEST = 4096
+
+# The state of a place. `Lines` makes every transition, and docs/architecture.md lists them.
+QUEUED, CALLED, ASKING, SENT, RESTING, GONE = range(6)
+HAS_TURN = (CALLED, ASKING, SENT)
+
+
+class Lane(NamedTuple):
+    """Which of a key's lines. A call that is exempt, or has a slot, does not queue behind others."""
+
+    is_exempt: bool = False
+    is_nested: bool = False
+    is_for_turns: bool = False  # of the keys that are within this one
+    scope: int = 0  # if it is for the calls that only their route stops
+
+
+class Entry(NamedTuple):
+    """A place's claim in one line. The least goes first."""
+
+    rank: int  # minus the priority
+    turn: float
+    order: int
+    place: Place
+
+
+LinesByKey = dict[Hashable, dict[Lane, "Line"]]
 
 
 class Stop(NamedTuple):
@@ -28,8 +48,8 @@ class Stop(NamedTuple):
     lane: Lane
     level: int
     costs: Mapping[str, int]
-    slots: int
-    weight: float  # how far its turn puts back the next turn of its key
+    slots: int = 0
+    weight: float = 0.0  # how far its turn puts back the next turn of its key
 
     def line(self) -> Line | None:
         """Return the line, if anyone is in it."""
@@ -41,14 +61,14 @@ class Place:
     """One caller, on its way through `stops`.
 
     It has been let through each line of its `path`, except the last if it has an `entry` there.
-    Once through them all it `has_turn`, and may ask the store. `deadline` is on the limiter's
-    clock, and `expected` is the real time by which it should be heard from.
+    Once through them all it has its turn, and may ask the store. `deadline` is on the limiter's
+    clock, and `expected` is the real time by which it should be heard from. `fates` are the
+    outages that it would share, and `dismissal` tells it to stop waiting.
     """
 
     __slots__ = (
-        *("sleeper", "stops", "priority", "order", "deadline", "path", "entry", "expected"),
-        *("has_turn", "is_asking", "is_resting", "is_awake", "is_late", "is_done", "failure"),
-        *("may_widen", "has_sent"),
+        *("sleeper", "stops", "priority", "order", "deadline", "fates"),
+        *("state", "path", "entry", "expected", "dismissal"),
     )
 
     def __init__(
@@ -59,13 +79,12 @@ class Place:
         self.priority = priority
         self.order = order
         self.deadline = deadline
+        self.fates: list[Hashable] | None = None  # None if it asks without I/O
+        self.state = QUEUED
         self.path: list[Line] = []
         self.entry: Entry | None = None
         self.expected = math.inf
-        self.has_turn = self.is_asking = self.has_sent = self.is_resting = False
-        self.is_awake = self.is_late = self.is_done = False
-        self.may_widen = False  # whether its asks take time, so that others had better ask too
-        self.failure: StoreUnavailable | None = None
+        self.dismissal: StoreUnavailable | Literal["late"] | None = None
 
     def __lt__(self, other: Place) -> bool:
         return False  # A retried call can tie with the entry that it left behind.
@@ -81,7 +100,7 @@ class Line:
     __slots__ = (
         *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
         *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes", "_last_run"),
-        "is_regrouping",
+        *("is_regrouping", "last_refusal"),
     )
 
     def __init__(self, stop: Stop, loop: object) -> None:
@@ -94,6 +113,7 @@ class Line:
         self.width = 1
         self.is_regrouping = False  # whether all who are through must be back before the next goes
         self.refusal: Refusal | None = None
+        self.last_refusal: Refusal | None = None
         self.due: int | None = None  # The front is certain not to pass before this time.
         self.turn = 0.0  # that of the latest to pass
         self.last_turn: tuple[Line | None, float] = (None, 0.0)  # of its callers, in the next line
@@ -108,7 +128,10 @@ class Line:
         self._count(stop, 1)
         if place.deadline is not None:
             if len(self._deadlines) > 2 * len(self.members):
-                self._deadlines = sorted({e for e in self._deadlines if e[2] in self.members})
+                kept = {
+                    (at, order, who) for at, order, who in self._deadlines if who in self.members
+                }
+                self._deadlines = sorted(kept)
             heappush(self._deadlines, (place.deadline, place.order, place))
 
     def remove(self, place: Place) -> None:
@@ -117,19 +140,19 @@ class Line:
         if stop := self.members.pop(place, None):
             self._count(stop, -1)
         if len(self._queue) > 2 * len(self.members) + 32:
-            queue = [entry for entry in self._queue if entry[3].entry is entry]
+            queue = [entry for entry in self._queue if entry.place.entry is entry]
             heapify(queue)
             self._queue = queue
 
     def enqueue(self, entry: Entry) -> None:
         """Have a member wait to be let through."""
         heappush(self._queue, entry)
-        entry[3].entry = entry
+        entry.place.entry = entry
 
     def best_waiting(self) -> Entry | None:
         """Return the entry that is to be let through next."""
         queue = self._queue
-        while queue and queue[0][3].entry is not queue[0]:
+        while queue and queue[0].place.entry is not queue[0]:
             heappop(queue)
         return queue[0] if queue else None
 
@@ -138,11 +161,11 @@ class Line:
         last = next(reversed(self.through), None)
         if last is None:
             return True
-        return len(self.through) < self.width and last.has_sent and not self.is_regrouping
+        return len(self.through) < self.width and last.state == SENT and not self.is_regrouping
 
     def let_through(self, entry: Entry) -> None:
         """Move a member from the queue to the front."""
-        place = entry[3]
+        place = entry.place
         self.through[place] = entry
         place.entry = self.due = None
         self.is_regrouping = False
@@ -155,7 +178,7 @@ class Line:
     def top_priority(self) -> float:
         """Return the highest priority of those whose event loops run."""
         best = self.best_waiting()
-        ranks = [entry[0] for entry in (*self.through.values(), *([best] if best else ()))]
+        ranks = [entry.rank for entry in (*self.through.values(), *([best] if best else ()))]
         return -min(ranks, default=math.inf)
 
     def flow(self, may_widen: bool) -> None:
@@ -170,14 +193,16 @@ class Line:
         """Note that a caller was refused, here or further on."""
         self._last_run = self._passes or self._last_run
         self.refusal, self.width, self._passes = refusal, 1, 0
+        if refusal.cause != causes.LINE or not self.last_refusal:
+            self.last_refusal = refusal
 
     def turn_away_until(self, due: int) -> None:
         """Note that nobody passes before `due`, and tell those who cannot wait that long."""
         self.due = due
         while self._deadlines and self._deadlines[0][0] < due:
-            follower = heappop(self._deadlines)[2]
+            _, _, follower = heappop(self._deadlines)
             if follower in self.members and follower not in self.through:
-                follower.is_late = True
+                follower.dismissal = "late"
                 follower.sleeper.wake()
 
     def _count(self, stop: Stop, sign: int) -> None:

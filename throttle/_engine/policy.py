@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from copy import copy
 from functools import lru_cache
 from reprlib import repr as brief
 from typing import Any
@@ -45,6 +46,8 @@ class Policy:
     `age` gives the microseconds since `set_rules` made it.
     """
 
+    is_override = False
+
     def __init__(
         self,
         rules: Rules | None = None,
@@ -83,8 +86,18 @@ class Policy:
         slots = self.max_in_flight or None
         return Policy(rules, tiers, self.tier_of, self.rules_of, slots, self.reader, age)
 
+    def overridden(self, rules: tuple[Rule, ...], age: Callable[[], int]) -> Policy:
+        """Return this policy with `rules` for every key and tier."""
+        policy = copy(self)
+        policy.untiered, policy.rules, policy.is_override = Tier(rules), rules, True
+        policy.units = self.units | dict.fromkeys(rule.unit for rule in rules)
+        policy._age = age
+        return policy
+
     def tier_for(self, key: Hashable, name: str | None) -> Tier:
         """Choose a call's rules. This may run the user's query, so a call does it once."""
+        if self.is_override:
+            return self.untiered
         if self.tiers:
             if name is None and self.tier_of is not None:
                 name = self.tier_of(key)
@@ -118,7 +131,7 @@ class Policy:
             room = max(main.size, burst.size) if burst else main.size
             if rule.unit not in costs:
                 is_complete = False
-                if not query:
+                if not (query or self.is_override):
                     raise LimiterRuleInvalidError(
                         f"cost is {brief(cost)}, but {rule!r} counts {rule.unit!r}: "
                         f"pass cost={{{rule.unit!r}: ...}}"

@@ -75,8 +75,8 @@ class SlotUse:
         return 0 if self.users or self.forks != process.forks else self.slot_id
 
 
-def enclosing_use(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
-    """Return the use of the call that the caller is nested in."""
+def enclosing_slot(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
+    """Return a share in the slot of the call that the caller is nested in."""
     for use in _uses.get():
         if (
             use.is_active
@@ -85,7 +85,7 @@ def enclosing_use(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
             and (use.task is running_task() or (not use.task and len(use.users or ()) <= 1))
             and (use.generator is None or _is_running(use.generator))
         ):
-            return use
+            return use.share()
     return None
 
 

@@ -23,7 +23,15 @@ class Terms:
 
     __slots__ = (
         *("blocks", "max_wait", "hold", "actual_cost", "pause_on", "retries", "has_end", "nests"),
-        *("refundable", "is_estimate", "inner", "is_inner", "first_hold", "is_open"),
+        *(
+            "refundable",
+            "is_estimate",
+            "inner",
+            "is_inner",
+            "first_hold",
+            "is_patient",
+            "repeats_after_pause",
+        ),
     )
 
     def __init__(
@@ -61,12 +69,14 @@ class Terms:
         self.inner: Terms | None = None
         self.is_inner = False
         self.first_hold = self.hold  # the one that a call is admitted with
-        self.is_open = bool(self.hold or pause_on or actual_cost)  # whether its end matters
+        self.is_patient = self.blocks and self.max_wait != 0
+        self.repeats_after_pause = False  # where no learner can tell a refusal
 
     def stack_on(self, inner: Terms) -> None:
         """Have calls count from when `inner` lets the body start."""
         self.inner, inner.is_inner = inner, True
-        self.first_hold, self.is_open = UNTIL_RENEWED, True
+        self.first_hold = UNTIL_RENEWED
 
 
 AT_ONCE = Terms(has_end=False)
+QUERY = Terms(has_end=False)

@@ -6,6 +6,7 @@ import math
 import zlib
 from functools import partial
 
+from .._model import causes
 from .._model.checks import SECOND
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
@@ -20,12 +21,12 @@ from .._model.operations import (
     Standing,
 )
 from .._system.clock import real_seconds
-from .._system.locks import clean_up_elsewhere
-from .._system.sleepers import new_sleeper, running_loop
+from .._system.locks import put_off_if_locked
+from .._system.sleepers import Sleeper, new_sleeper, running_loop
 from .admission import Admission
 from .level import stops_of
 from .line import lines
-from .places import Line, Place
+from .places import Line, Place, Stop
 from .slots import slots_stuck_behind
 from .watchdog import watch_mixed_lines
 
@@ -44,10 +45,7 @@ class Wait:
     `max_wait` is in microseconds. The result of `run` is None once the call is admitted.
     """
 
-    __slots__ = (
-        *("call", "clock", "place", "began", "real_deadline", "has_followed", "is_watching"),
-        "backoff",
-    )
+    __slots__ = ("call", "clock", "place", "began", "real_deadline", "has_followed", "backoff")
 
     def __init__(self, call: Admission, max_wait: int | None) -> None:
         self.call = call
@@ -57,83 +55,112 @@ class Wait:
         if max_wait is not None:
             deadline = self.began + max_wait
             self.real_deadline = real_seconds() + max_wait / SECOND
-        stops = stops_of(call.levels, call.terms.has_end)
-        self.place = Place(new_sleeper(call.is_async), stops, call.priority, call.order, deadline)
-        self.place.may_widen = call.is_remote
-        self.has_followed = self.is_watching = False
+        route = call.route_stops()[:1] if call.route else []
+        self.place = self._new_place(new_sleeper(call.is_async), route, deadline)
+        self.has_followed = False
         self.backoff = _SHORTEST_NAP
 
     async def run(self) -> Refusal | None:
         """Wait until the call is admitted, or return why it cannot be in time."""
-        call, place = self.call, self.place
+        call, sleeper = self.call, self.place.sleeper
         blocked_loop = None if call.is_async else running_loop()
         has_passed = False
         try:
-            lines.join(place, blocked_loop)
+            lines.join(self.place, blocked_loop)
             while True:
-                place.sleeper.woken = False
-                watch_mixed_lines()
-                now = self.clock.now()
-                if place.failure:
-                    raise StoreUnavailable(*place.failure.args) from place.failure.__cause__
-                if call.order < call.levels[0].core.cancelled_before:
+                place, sleeper.woken = self.place, False
+                if lines.mixed:
+                    watch_mixed_lines()
+                if isinstance(failure := place.dismissal, StoreUnavailable):
+                    raise StoreUnavailable(*failure.args) from failure.__cause__
+                if call.arrival < call.levels[0].core.cancelled_before:
                     return call.hint_behind(*self._furthest_line())
                 if lines.check_in(place):
-                    is_simple = len(call.levels) == 1 and not call.is_remote
-                    refusal = call.ask_at_once() if is_simple else await self._ask(now)
-                    has_passed = refusal is None
-                    if refusal is None or not await self._lead(refusal, now):
-                        return refusal and call.refusal
-                elif await self._must_give_up(now):
+                    is_simple = call.levels[0].core.is_simple and call.rests_until is None
+                    refusal = call.ask_at_once() if is_simple else await self._ask()
+                    if has_passed := refusal is None:
+                        return None
+                    if refusal and not await self._lead(refusal):
+                        if refusal.cause in (causes.CAUTION, causes.LINE) and self._learns():
+                            break  # Caution turns nobody away.
+                        return call.refusal
+                elif self._may_give_up() and await self._must_give_up():
                     break
                 else:
                     self.has_followed = True
-                    await place.sleeper.sleep(self._follower_nap(now))
-        except StoreUnavailable as error:
-            if not place.failure:
-                lines.fail(place, error)
-            raise
+                    await sleeper.sleep(self._follower_nap())
         finally:
             self.leave(has_passed, blocked_loop)
         return await call.pass_by()
 
     def leave(self, has_passed: bool = False, blocked_loop: object = None) -> None:
         """Leave the line. It can be repeated, after an interrupt."""
-        if lines.is_held():
-            clean_up_elsewhere(self.leave, has_passed, blocked_loop)
+        # The collector can close a task's coroutine, which then has not passed.
+        if not has_passed and put_off_if_locked(self.leave, False, blocked_loop):
             return
-        lines.leave(self.place, has_passed)
+        place = self.place
+        lines.leave(place, has_passed)
         if lines.away:
-            lines.hear_from(blocked_loop or self.place.sleeper.loop)
-        watch_mixed_lines()
-        for level in self.call.levels if self.is_watching else ():
-            level.home.accounts.unwatch(level.key, self.place.sleeper)
+            lines.hear_from(blocked_loop or place.sleeper.loop)
+        if lines.mixed:
+            watch_mixed_lines()
+        for level in self.call.levels if place.fates is not None else ():
+            level.home.accounts.unwatch(level.key, place.sleeper)
 
-    async def _ask(self, now: int) -> Refusal | None:
+    def _new_place(self, sleeper: Sleeper, route: list[Stop], deadline: int | None) -> Place:
+        call = self.call
+        stops = route + stops_of(call.levels, call.terms.has_end)
+        place = Place(sleeper, stops, call.priority, call.order, deadline)
+        if call.needs_io:
+            place.fates = [level.home.accounts.fate_of(level.key) for level in call.levels]
+        return place
+
+    def _learns(self) -> bool:
+        return any(level.charges.learns for level in self.call.levels)
+
+    async def _ask(self) -> Refusal | None:
         call, place = self.call, self.place
-        if not call.is_remote:
-            return await call.ask([PASSING_BY] * len(call.levels))
-        if not self.is_watching:  # Before asking, or an alert could come in between.
-            self.is_watching = True
-            for level in call.levels:
-                level.home.accounts.watch(level.key, place.sleeper)
-        standings, led = {}, lines.lines_led_by(place)
+        if place.fates is None:
+            return await call.ask([PASSING_BY] * len(call.levels), call.terms.is_patient)
+        for level in call.levels:  # Before asking, or an alert could come in between.
+            level.home.accounts.watch(level.key, place.sleeper)
+        standings = [Standing(JOINS, call.priority)] * len(call.levels)
+        led, waited = lines.lines_led_by(place), self.clock.now() - self.began
         for at, stop in enumerate(place.stops):
-            role = LEADS if at < led else JOINS
             # Where keys take turns, a long backlog gives no claim over other processes' keys.
-            waited = 0 if stop.lane[2] else now - self.began
-            standings[stop.level] = Standing(role, call.priority, waited)
-        joining = Standing(JOINS, call.priority)
-        in_order = [standings.get(level, joining) for level in range(len(call.levels))]
-        return await call.ask(in_order, partial(lines.note_sent, place))
+            claim = 0 if stop.lane.is_for_turns else waited
+            standings[stop.level] = Standing(LEADS if at < led else JOINS, call.priority, claim)
+        try:
+            return await call.ask(standings, call.terms.is_patient, partial(lines.note_sent, place))
+        except StoreUnavailable as error:
+            if (fate := place.fates[call.stopped_at]) is not None:
+                lines.fail(place, fate, error)
+            raise
+
+    def _move_to_route(self, scope: int) -> bool:
+        """Stand first in the line of those whom `scope` stops. Say whether that is a move."""
+        call, old = self.call, self.place
+        stop = call.levels[call.stopped_at].stop_for_route(call.stopped_at, scope)
+        if (old.stops[0].lane, old.stops[0].level) == (stop.lane, stop.level):
+            return False
+        lines.leave(old)
+        self.place = self._new_place(old.sleeper, [stop], old.deadline)
+        lines.join(self.place, None)
+        return True
 
     def _furthest_line(self) -> tuple[Line, int]:
         path = self.place.path[:]
         return path[-1], self.place.stops[len(path) - 1].level
 
-    async def _must_give_up(self, now: int) -> bool:
-        place = self.place
-        if place.is_late:
+    def _may_give_up(self) -> bool:
+        line, _ = self._furthest_line()
+        return self.place.deadline is not None or bool(
+            line.refusal and line.refusal.blocker == SLOT
+        )
+
+    async def _must_give_up(self) -> bool:
+        place, now = self.place, self.clock.now()
+        if place.dismissal == "late":
             return True
         line, level = self._furthest_line()
         if self._is_hopeless(line.refusal, None, now):
@@ -147,8 +174,11 @@ class Wait:
     def _due(self, refusal: Refusal, level: int, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
         at = self.call.levels[level]
-        awaits_replies = at.charges.learns and refusal.blocker == RUNNING_CALLS
-        return now if awaits_replies or at.key in at.home.traffic.estimates else now + refusal.wait
+        is_open = refusal.blocker == RUNNING_CALLS or refusal.cause == causes.CAUTION
+        awaits_replies = at.charges.learns and is_open
+        if awaits_replies or at.key in at.home.traffic.estimates:
+            return now
+        return now + min(refusal.wait, at.home.accounts.record.override_ends_in())
 
     def _is_hopeless(self, refusal: Refusal | None, due: int | None, now: int) -> bool:
         deadline = self.place.deadline
@@ -167,19 +197,22 @@ class Wait:
             slots_stuck_behind(level.home.traffic.used_by_tasks, level.key, self.call.is_async)
             >= level.policy.max_in_flight
             for level in self.call.levels
-            if level.policy.max_in_flight and not level.use
+            if level.policy.max_in_flight and not level.slot
         )
 
-    def _follower_nap(self, now: int) -> float:
+    def _follower_nap(self) -> float:
         place = self.place
         nap = math.inf if self.call.is_async else _THREAD_NAP
         if place.deadline is not None:
-            nap = min(nap, max((place.deadline - now) / SECOND, _SHORTEST_NAP))
+            nap = min(nap, max((place.deadline - self.clock.now()) / SECOND, _SHORTEST_NAP))
         return nap
 
-    async def _lead(self, refusal: Refusal, now: int) -> bool:
+    async def _lead(self, refusal: Refusal) -> bool:
         """Sleep until it is time to ask again. Return False if the call should give up."""
+        if refusal.scope and self._move_to_route(refusal.scope):
+            return True
         call, place, clock, sleeper = self.call, self.place, self.clock, self.place.sleeper
+        level, now = call.levels[call.stopped_at], clock.now()
         due = self._due(refusal, call.stopped_at, now)
         latest = max(due, self._due(call.refusal or refusal, call.blamed, now))
         if sleeper.woken:  # The refusal may be out of date already.
@@ -187,19 +220,20 @@ class Wait:
         if self._is_hopeless(refusal, latest, now) or place.deadline == now:
             return False
         left = math.inf if place.deadline is None else place.deadline - now
+        left = min(left, level.home.accounts.record.override_ends_in())
         wait = int(min(refusal.wait or refusal.recheck, left))
         nap = min(self._nap(refusal), left / SECOND)
-        if not lines.stall(place, call.stopped_at, refusal, due, nap):
+        blocked = (stop.lane.scope or stop.level <= call.stopped_at for stop in place.stops)
+        if not lines.stall(
+            place, 1 if refusal.scope else sum(map(bool, blocked)), refusal, due, nap
+        ):
             return True
         self._log(refusal, now)
-        level = call.levels[call.stopped_at]
-        if refusal.blocker and self.is_watching:
+        if refusal.blocker:
             level.home.accounts.watch(level.key, sleeper, closely=True)
 
         needs_time, is_exact = refusal.blocker != SLOT, not refusal.blocker
         until, real_until = now + math.ceil(nap * SECOND), real_seconds() + nap
-        if call.is_remote:  # The store answered later than `now`.
-            until = math.ceil(nap * SECOND) + clock.now()
         while not sleeper.woken and now < until and real_seconds() < real_until:
             if needs_time and await clock.skip(sleeper, now, wait, is_exact, self.has_followed):
                 break
@@ -222,10 +256,12 @@ class Wait:
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
         if refusal.recheck:
             nap = min(nap, refusal.recheck / SECOND)
+        if refusal.scope and call.needs_io:  # Another route may have taken the process's ticket.
+            nap = min(nap, _UNALERTED_NAP if refusal.blocker else _BLIND_NAP / 2)
         if refusal.blocker:
             return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
         level = call.levels[call.stopped_at]
-        if level.home.accounts.is_shared and not level.take:
+        if level.home.accounts.needs_io and not level.take and not level.home.accounts.record.pause:
             return min(nap, _UNALERTED_NAP)
         # Spread out, so that keys which began to wait together do not all ask together.
         return min(nap, _LONGEST_NAP * (0.5 + zlib.crc32(b"%d" % call.id) / 2**32))
@@ -239,9 +275,10 @@ class Wait:
             line.quiet_until = now + max(refusal.wait, 10 * long_wait)
             is_for_slot = refusal.blocker == SLOT
             log.info(
-                "limiter %r: waiting %s (%.1f s so far, %d in line)",
+                "limiter %r: waiting %s (%.1f s so far, %d in line): %s",
                 self.call.levels[self.call.stopped_at].core.name,
                 "for running calls" if is_for_slot else f"{refusal.retry_after:.1f} s",
                 waited / SECOND,
                 len(line.members),
+                refusal.reason,
             )

@@ -1,91 +1,120 @@
-"""One key's account, and the operations that change it."""
+"""One key's account: whether a call fits beside what has been spent, and what changes it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._model import causes
 from .._model.charges import Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
     ADMITTED,
-    CANCELLED,
     JOINS,
     LEADS,
+    LINE,
     PAID,
-    RETURNED,
-    RUNNING,
-    UNTIL_RENEWED,
+    SKIPS,
+    SLOT,
+    TIME,
+    Departure,
     Finish,
+    Note,
+    Notes,
     Operation,
     Pause,
     Peek,
     Receipt,
     Refusal,
     Renew,
+    Reset,
+    Snapshot,
     Take,
     Verdict,
 )
-from .holds import Holds
-from .room import NOBODY, Room
+from .tickets import Tickets
+from .timers import Timers
+from .usage import NOBODY, Host, Usage
 
 if TYPE_CHECKING:
-    from .learner import Learner
+    from .scopes import Scopes
+
+_SLOT_HINT = 4  # A caller is told to wait this much less than the slots have stayed taken.
 
 
-class Account(Room):
-    """Call `advance` before the operations of each moment."""
+class Paused(NamedTuple):
+    """A key's pause."""
 
-    __slots__ = ()
+    since: int
+    ends: int
+    reason: str = ""
 
-    rate = False  # Never a call's rate, so that the memory store's shortcut passes accounts by.
+
+class Account(Usage):
+    """Call `advance` before the operations of each moment.
+
+    Only a shared store gives it `tickets`. `old_learner` is that of release 0.2, which is kept as
+    it was for the processes that still run that.
+    """
+
+    __slots__ = ("slots", "pause", "tickets", "scopes", "slot_taken_at", "old_learner", "notes")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.slots: Timers | None = None
+        self.pause: Paused | None = None
+        self.tickets: Tickets | None = None
+        self.scopes: Scopes | None = None
+        self.slot_taken_at = 0
+        self.notes: dict[str, tuple[str, int]] | None = None  # if it is a record: (text, ends)
+        self.old_learner: dict[str, Any] | None = None
 
     def advance(self, now: int) -> None:
         """Charge the holds whose time is up, and drop the leases and the like that have run out."""
-        holds, slots = self.holds, self.slots
+        holds, slots, scopes = self.holds, self.slots, self.scopes
         if holds and holds.timers.count and holds.timers.soonest <= now:
-            while hold := holds.pop_ended(now):
-                self._land(holds, hold[3][1], hold[0])
-        while slots and slots.count and slots.soonest <= now and slots.pop_ended(now):
-            pass
-        if self.pause and self.pause[1] <= now:
+            self.land_ended_holds(now)
+        if slots and slots.count and slots.soonest <= now:
+            slots.drop_ended(now)
+        if scopes and scopes.timers.soonest <= now:
+            scopes.timers.drop_ended(now)
+        if self.pause and self.pause.ends <= now:
             self.pause = None
         if self.tickets and self.tickets.by_owner:
             self.tickets.expire(now)
-        if self.learner and not self.learner.advance(now):
-            self.learner = None
-
-    def drop_spent_meters(self, now: int) -> None:
-        """Forget the meters in which nothing counts. That changes no answer, so it can wait."""
-        for rate_id, meter in tuple(self.meters.items()):
-            if meter.expiry(now) <= now:
-                del self.meters[rate_id]
-        if not self.meters and not (self.holds and self.holds.timers.count):
-            self.epoch = 0
 
     def apply(self, operation: Operation, now: int) -> Any:
         """Run one operation, and return what it gives."""
         if type(operation) is Finish:
             return self._finish(operation, now)
         if type(operation) is Take:
-            if self._surely_fits(operation, now):
-                return self.admit(operation, operation.charges.mains, now)
             verdict = self.judge(operation, now)
             if type(verdict) is Refusal:
                 return self.refuse(operation, verdict, now)
             return self.admit(operation, verdict, now)  # type: ignore[arg-type]
         if type(operation) is Peek:
-            return self._peek(operation.take, now)
+            return self._peek(operation, now)
+        if type(operation) is Note:
+            return self._note(operation, now)
         self.changed = True
         if type(operation) is Renew:
             return self._renew(operation, now)
         if type(operation) is Pause:
-            self._pause(operation.length, now)
-        else:
+            self._pause(operation.length, operation.reason, now)
+        elif type(operation) is Reset:
             self.reset()
-        if self.tickets:
-            self.tickets.alert(self.tickets.by_owner, now)
+            if operation.frees_slots and self.slots:
+                self.slots.clear()
+        self._alert_everyone(now)
         return None
+
+    def judge(self, take: Take, now: int, looks_only: bool = False) -> Sequence[Rate] | Refusal:
+        """Return the rate that would pay for each rule, or why the call cannot pass."""
+        verdict = self._fit(take, now, NOBODY, 0, looks_only)
+        has_others = take.standing.ahead or (self.tickets and self.tickets.by_owner)
+        if not has_others or isinstance(verdict, Refusal) or take.standing.role == SKIPS:
+            return verdict
+        return self._fit_behind_others(take, self.tickets or Tickets(0), now, looks_only)
 
     def refuse(self, take: Take, refusal: Refusal, now: int) -> Refusal:
         """Leave a ticket, if the call is going to wait here."""
@@ -97,45 +126,44 @@ class Account(Room):
     def step_aside(self, take: Take, now: int) -> None:
         """Withdraw the call's ticket, as it no longer waits here."""
         if self.tickets and self.tickets.by_owner:
-            leads = take.standing.role == LEADS
-            self.changed |= self.tickets.withdraw(take.call_id, leads, now)
+            self.changed |= self.tickets.step_aside(take, now)
 
     def admit(self, take: Take, payers: Sequence[Rate], now: int) -> Receipt:
         """Charge a call that `judge` has just passed."""
         self.changed = True
         if self.tickets:
             self.step_aside(take, now)
-        charges, call_id, stamp, departure = take.charges, take.call_id, now, None
-        amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
-        if take.hold and amounts:
-            stamp += take.hold if take.hold != UNTIL_RENEWED else self.host.lease
-            self.holds = self.holds or Holds(self.host.timers("hold"))
-            self.holds.add((stamp, call_id, now, (True, amounts)), payers)
-        else:
-            for rate in payers:
-                if amount := amounts.get(rate.id):
-                    self._charge(rate, now, amount, take.refundable)
-        if charges.learns and not charges.exempt and (self.learner or take.reports):
-            departure = (self.learner or self._new_learner(call_id, now)).send(take, now)
+        charges, call_id = take.charges, take.call_id
+        stamp = self.spend(take, payers, now) if payers else now
+        departures: Sequence[Departure] = ()
+        if charges.learns and not charges.exempt and (self.scopes or take.reports):
+            departures = (self.scopes or self.open_scopes()).depart(take, now)
         if not call_id:
             return PAID
         if take.max_in_flight:
             self.slots = self.slots or self.host.timers("slot")
             self.slots.add((now + self.host.lease, call_id, now, None))
+            self.slot_taken_at = now
         if take.refundable:
             self.epoch = self.epoch or call_id
-        elif departure is None:
+        elif not departures:
             return ADMITTED
-        return Receipt(payers, stamp, self.epoch, departure)
+        return Receipt(payers, stamp, self.epoch, departures)
+
+    def open_scopes(self) -> Scopes:
+        """Return what the key has learned."""
+        from .scopes import Scopes  # Only those who learn pay to load it.
+
+        self.scopes = self.scopes or Scopes(self.host.timers("scope"))
+        return self.scopes
 
     def reset(self) -> None:
         """Forget usage, holds, the pause and what was learned."""
-        if self.holds:
-            self.holds.timers.clear()
-        if self.learner:
-            self.learner.flights.clear()
+        for owner in (self.holds, self.scopes):
+            if owner:
+                owner.timers.clear()
         self.meters = {}
-        self.holds = self.pause = self.learner = None
+        self.holds = self.pause = self.scopes = self.old_learner = None
         self.epoch = 0
 
     def rewind(self, now: int) -> None:
@@ -145,61 +173,101 @@ class Account(Room):
         for timers in (self.holds and self.holds.timers, self.slots):
             if timers:
                 timers.rewind(now)
-        if self.pause and self.pause[0] > now:
-            self.pause = (now, now + self.pause[1] - self.pause[0])
+        if self.scopes:
+            self.scopes.rewind(now)
+        if self.pause and self.pause.since > now:
+            self.pause = Paused(now, now + self.pause.ends - self.pause.since, self.pause.reason)
         if self.tickets:
-            self.tickets.alert(self.tickets.by_owner, now)
+            self._alert_everyone(now)
             self.tickets.by_owner = {}
-        if self.learner:
-            self.learner.rewind(now)
         self.epoch = 0  # Receipts name stamps that have now moved.
         self.changed = True
 
     def expiry(self, now: int) -> int:
         """Return the time from which the account can be forgotten."""
-        ends = [now, *[meter.expiry(now) for meter in self.meters.values()]]
-        if self.slots and self.slots.count:
-            ends.append(self.slots.latest())
-        if self.pause:
-            ends.append(self.pause[1])
+        ends = [self.drained_at(now), self.pause.ends if self.pause else now]
+        for timers in (self.slots, self.scopes and self.scopes.timers):
+            if timers and timers.count:
+                ends.append(timers.latest())
         if self.tickets:
             ends += [ticket.expires for ticket in self.tickets.by_owner.values()]
-        if self.learner:
-            ends.append(self.learner.expiry())
-        if self.holds and self.holds.timers.count:
-            for held in self.holds.by_rate.values():
-                rate, meter = held.rate, self.meters.get(held.rate.id)
-                landed = max(self.holds.timers.latest(), meter.expiry(now) if meter else now)
-                windows = 2 if rate.calendar else 1  # A day can have 25 hours.
-                if rate.algorithm == "token_bucket":
-                    windows += (held.total + (meter.used(now) if meter else 0)) // rate.count
-                ends.append(landed + windows * rate.window)
+        ends += [until for _, until in (self.notes or {}).values()]
         return min(max(ends), now + MAX_WAIT)
+
+    def _fit(
+        self, take: Take, now: int, ahead: Mapping[str, int], slots_ahead: int, looks_only: bool
+    ) -> Sequence[Rate] | Refusal:
+        charges = take.charges
+        verdict = self.fit_rules(take, now, ahead, looks_only) if charges.items else ()
+        refusal = verdict if type(verdict) is Refusal else None
+        if self.pause:
+            refusal = _worse(
+                Refusal(self.pause.ends - now, None, TIME, 0, causes.PAUSE, self.pause.reason),
+                refusal,
+            )
+        if take.max_in_flight and (full := self._lack_of_slots(take, slots_ahead, now)):
+            refusal = _worse(refusal, full)
+        if self.scopes and charges.learns and not charges.exempt:
+            learned = self.scopes.refusal(take, ahead, now)
+            if learned and not (refusal and learned.cause == causes.CAUTION):
+                refusal = _worse(refusal, learned)
+        return refusal or verdict
+
+    def _lack_of_slots(self, take: Take, slots_ahead: int, now: int) -> Refusal | None:
+        slots = self.slots
+        taken = slots.count if slots else 0
+        if taken + slots_ahead < take.max_in_flight:
+            return None
+        recheck = max(1, min(slots.soonest - now, MAX_WAIT)) if slots and taken else 0
+        refusal = Refusal(0, None, SLOT, recheck, causes.SLOTS)
+        refusal.hint = min(max(0, now - self.slot_taken_at) // _SLOT_HINT, recheck)
+        return refusal
+
+    def _fit_behind_others(
+        self, take: Take, tickets: Tickets, now: int, looks_only: bool
+    ) -> Sequence[Rate] | Refusal:
+        """A call that fits alone may pass those who wait only if there is room for them too."""
+        owners = tickets.ahead_of(take, now)
+        ahead, slots = dict(take.standing.ahead or ()), take.standing.slots_ahead
+        for ticket in (tickets.by_owner[owner] for owner in owners):
+            slots += ticket.slots
+            for unit, cost in ticket.costs.items():
+                ahead[unit] = ahead.get(unit, 0) + cost
+        verdict = self._fit(take, now, ahead, slots, looks_only)
+        if not (isinstance(verdict, Refusal) or any(tickets.bars(each, take) for each in owners)):
+            return verdict
+        recheck = 0
+        if owners and not looks_only:
+            self.changed |= tickets.alert(owners, now)
+            recheck = min(tickets.by_owner[owner].expires for owner in owners) - now
+        if isinstance(verdict, Refusal):
+            return Refusal(
+                verdict.wait, verdict.rule, LINE, recheck, causes.LINE, "", verdict.scope
+            )
+        return Refusal(0, None, LINE, recheck, causes.LINE)
+
+    def _peek(self, peek: Peek, now: int) -> Snapshot:
+        verdict = self.judge(take := peek.take, now, looks_only=True)
+        snapshot = Snapshot(
+            verdict if isinstance(verdict, Refusal) else None,
+            self.left_under_rules(take, now),
+            self.slots.count if self.slots else 0,
+            self.pause.ends - now if self.pause else 0,
+            () if take.charges.items else self.meters_in_use(now),
+        )
+        if self.scopes:
+            self.scopes.report(snapshot, peek, now)
+        return snapshot
 
     def _finish(self, finish: Finish, now: int) -> tuple[int, bool]:
         self.changed = True
-        ending, holds, stamp = finish.ending, self.holds, finish.receipt.stamp
         had_slot = self.slots.pop(finish.slot_id) is not None if self.slots else False
-        hold = holds.pop(finish.call_id) if holds else None
-        amounts = hold[3][1] if hold else NOBODY
-        for rate, change in finish.changes:
-            if change > 0:
-                self._charge(rate, now, change, False)
-            elif hold:
-                amounts = {**amounts, rate.id: amounts[rate.id] + change}
-            elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
-                self.meters[rate.id].refund(now, stamp, -change)
-        if holds and hold:
-            if ending == RETURNED:
-                self._land(holds, amounts, stamp := now)
-            elif ending != CANCELLED:
-                rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
-                holds.add((*hold[:3], (ending == RUNNING, amounts)), rates)
-        if self.learner and (finish.feedback or ending != RUNNING):
-            self.learner.hear(finish, now)
+        stamp = self.settle(finish, now) if self.holds or finish.changes else finish.receipt.stamp
+        if finish.replies:
+            (self.scopes or self.open_scopes()).hear(finish.replies, now)
         if self.tickets and self.tickets.by_owner:
-            self.tickets.withdraw(finish.call_id, False, now)
-            self.tickets.alert(self.tickets.by_owner, now)
+            self.tickets.withdraw(finish.call_id, now)
+            self._alert_everyone(now)
         return stamp, had_slot
 
     def _renew(self, renew: Renew, now: int) -> int | None:
@@ -212,37 +280,45 @@ class Account(Room):
         timers.add((ends, renew.call_id, now, timer[3]))
         if ends <= now:
             self.advance(now)
-            if self.tickets:
-                self.tickets.alert(self.tickets.by_owner, now)
+            self._alert_everyone(now)
         return ends
 
-    def _pause(self, length: int | None, now: int) -> None:
+    def _pause(self, length: int | None, reason: str, now: int) -> None:
         if length is None:
             self.pause = None
-            if self.learner:
-                self.learner.resume(now)
-        elif now + length > (self.pause[1] if self.pause else now):
-            self.pause = (now, now + length)
+            if self.scopes:
+                self.scopes.resume(now)
+        elif now + length > (self.pause.ends if self.pause else now):
+            self.pause = Paused(now, now + length, reason)
 
-    def _new_learner(self, call_id: int, now: int) -> Learner:
-        from .learner import Learner  # Only those who learn pay to load it.
+    def _note(self, note: Note, now: int) -> Notes:
+        notes = dict(self.notes or ())
+        for field, change in note.changes.items():
+            text, length = change or ("", 0)
+            notes[field], self.changed = (text, now + length), True
+        self.notes = {field: (text, ends) for field, (text, ends) in notes.items() if ends > now}
+        return {
+            field: (text, ends - now)
+            for field, (text, ends) in self.notes.items()
+            if note.wanted is None or field in note.wanted
+        }
 
-        self.learner = Learner(self.host.timers("flight"), call_id, now)
-        return self.learner
+    def _alert_everyone(self, now: int) -> None:
+        if self.tickets:
+            self.tickets.alert(self.tickets.by_owner, now)
 
-    def _charge(self, rate: Rate, at: int, amount: int, refundable: bool) -> None:
-        meter = self.meters.get(rate.id)
-        if meter is None or rate.calendar:
-            meter = self.meters[rate.id] = self._charged(meter, rate, at, amount)
-        else:
-            meter.take(rate, at, amount, True)
-        if refundable:
-            meter.expect_refund(at)
 
-    def _land(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
-        for rate_id in amounts:
-            if amount := amounts[rate_id]:
-                self._charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)
+def _worse(first: Refusal | None, second: Refusal | None) -> Refusal | None:
+    """Return one refusal for two: the longer wait with its cause, and the less certain blocker."""
+    if not (first and second):
+        return first or second
+    longer = second if second.wait > first.wait else first
+    longer.blocker, longer.recheck, longer.hint = (
+        max(first.blocker, second.blocker),
+        first.recheck or second.recheck,
+        first.hint or second.hint,
+    )
+    return longer
 
 
 def take_together(levels: Sequence[tuple[Account, Take, int]]) -> list[Verdict]:

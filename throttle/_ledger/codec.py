@@ -6,14 +6,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from .._model.charges import Rate, rate_for
-from .account import Account
+from .account import Account, Paused
 from .algorithms import METERS
-from .belief import Belief
 from .fixed_window import FixedWindow
 from .holds import Held, Holds
-from .learner import Learner
 from .meter import Meter
-from .pacer import Pacer
 from .sliding_window import WIDTH, SlidingWindow
 from .tickets import Ticket
 from .token_bucket import TokenBucket
@@ -33,56 +30,57 @@ class Logs(ABC):
 
 def encode(account: Account, logs: Logs) -> dict[str, Any]:
     """Return the account's state, leaving out what is not in use."""
-    meters = [encode_meter(meter, logs) for meter in account.meters.values()]
+    meters = [_encode_meter(meter, logs) for meter in account.meters.values()]
     state: dict[str, Any] = {"meters": meters}
     if account.holds and account.holds.timers.count:
         all_held = account.holds.by_rate.values()
         state["held"] = [[*_numbers(held.rate), held.total, held.running] for held in all_held]
     if account.slots and account.slots.count:
-        state["slots"] = True
+        state["slots"] = account.slot_taken_at
     if account.pause:
-        state["pause"] = account.pause
+        state["pause"] = account.pause.since, account.pause.ends
+        state["reason"] = account.pause.reason
+    if account.notes:
+        state["notes"] = account.notes
     if account.epoch:
         state["epoch"] = account.epoch
     if account.tickets and account.tickets.by_owner:
         state["tickets"] = [[by, _fields(each)] for by, each in account.tickets.by_owner.items()]
-    if learner := account.learner:
-        state["learner"] = _fields(learner) | {
-            "flights": None,
-            "pacer": _fields(learner.pacer),
-            "beliefs": [_fields(belief) for belief in learner.beliefs],
-        }
+    if account.old_learner:
+        state["learner"] = account.old_learner
     return state
 
 
-def decode(state: dict[str, Any], account: Account, logs: Logs) -> None:
+def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> None:
     """Fill an empty account."""
     for fields in state["meters"]:
-        account.meters[fields[0]] = decode_meter(fields, logs)
+        account.meters[fields[0]] = _decode_meter(fields, logs)
     if "held" in state:
         account.holds = Holds(account.host.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
             account.holds.by_rate[rate_id] = Held(rate_for(rate_id, count, size), total, running)
     if "slots" in state:
         account.slots = account.host.timers("slot")
+        account.slot_taken_at = state["at"] if state["slots"] is True else state["slots"]
     if "pause" in state:
         since, ends = state["pause"]
-        account.pause = (since, ends)
+        account.pause = Paused(since, ends, state.get("reason", ""))
+    account.notes = state.get("notes")
     account.epoch = state.get("epoch", 0)
     if "tickets" in state and account.tickets:
         account.tickets.by_owner = {by: Ticket(**fields) for by, fields in state["tickets"]}
-    if fields := state.get("learner"):
-        account.learner = learner = _restored(Learner, fields)
-        learner.flights = account.host.timers("flight")
-        learner.pacer = _restored(Pacer, fields["pacer"])
-        learner.beliefs = [_restored(Belief, each) for each in fields["beliefs"]]
+    if "scope" in state.get("timers", ()):
+        account.open_scopes()
+    if old := state.get("learner"):
+        is_current = account.open_scopes().inherit(old, now)
+        account.old_learner = old if is_current else None
 
 
 def _numbers(rate: Rate) -> tuple[str, int, int]:
     return rate.id, rate.count, rate.size
 
 
-def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
+def _encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
     """Return a meter's rate, and then its own fields."""
     rate = _numbers(meter.rate)
     if isinstance(meter, SlidingWindow):
@@ -97,8 +95,8 @@ def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
     return *rate, meter.owed, meter.stamp, meter.marks
 
 
-def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
-    """Undo `encode_meter`."""
+def _decode_meter(encoded: list[Any], logs: Logs) -> Meter:
+    """Undo `_encode_meter`."""
     rate, fields = rate_for(*encoded[:3]), encoded[3:]
     meter = METERS[rate.algorithm](rate, 0)
     if isinstance(meter, SlidingWindow):
@@ -114,10 +112,3 @@ def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in value.__slots__}
-
-
-def _restored(cls: Any, fields: dict[str, Any]) -> Any:
-    value = cls.__new__(cls)
-    for name in cls.__slots__:
-        setattr(value, name, fields[name])
-    return value

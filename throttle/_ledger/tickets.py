@@ -3,6 +3,7 @@
 A ticket lasts until its owner is due back. Nothing renews it meanwhile, so a long wait costs
 nothing. When it gets in someone's way, or the account changes, its owner is alerted and has
 `GRACE` to ask again. So one that is dead or stalled delays the others by no more than that.
+The ticket of a call that only its route stops is nothing to the calls of other routes.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from .._model.operations import LEADS, PASSES_BY, TIME, Refusal, Take
 
 GRACE = 3 * SECOND // 2
 LONGEST_BLIND_WAIT = 3 * SECOND  # between the asks of a caller whose wait has no known end
+SCOPE = ""  # among a ticket's costs, where release 0.2 overlooks it: the route that it waits for
 
 
 class Ticket:
@@ -39,6 +41,10 @@ class Ticket:
         self.expires = expires
         self.is_alerted = is_alerted
 
+    def concerns(self, take: Take) -> bool:
+        """Say whether `take` wants what this ticket waits for."""
+        return SCOPE not in self.costs or self.costs[SCOPE] in take.scopes
+
 
 class Tickets:
     """Tickets by owner, as process `me` sees them. The store tells the owners in `alerts`."""
@@ -61,7 +67,8 @@ class Tickets:
         return [
             owner
             for owner, ticket in self.by_owner.items()
-            if (
+            if ticket.concerns(take)
+            and (
                 (-ticket.priority, ticket.arrival, owner) < rank
                 if owner != self.me
                 else ticket.priority >= standing.priority and not self._speaks_for(ticket, take)
@@ -77,23 +84,32 @@ class Tickets:
     def leave(self, take: Take, refusal: Refusal, now: int) -> None:
         """Leave a ticket for a refused call, unless an earlier one of this process has."""
         own, standing = self.by_owner.get(self.me), take.standing
-        if own and own.priority >= standing.priority and not self._speaks_for(own, take):
-            return
+        if own and own.call_id != take.call_id:
+            is_outranked = own.priority >= standing.priority and standing.role != LEADS
+            # A wait for the whole key comes before one for a route.
+            if (refusal.scope and SCOPE not in own.costs) or (is_outranked and own.concerns(take)):
+                return
         is_exact = refusal.blocker == TIME
         back = refusal.wait if is_exact else max(refusal.wait, LONGEST_BLIND_WAIT)
         self.by_owner[self.me] = Ticket(
             take.call_id,
             standing.priority,
             self._arrival(take, now),
-            take.charges.costs,
+            {**take.charges.costs, SCOPE: refusal.scope} if refusal.scope else take.charges.costs,
             min(take.max_in_flight, 1),
             now + back + GRACE,
         )
 
-    def withdraw(self, call_id: int, leads: bool, now: int) -> bool:
-        """Remove this process's ticket if it is this call's, or the call `leads` its line."""
+    def step_aside(self, take: Take, now: int) -> bool:
+        """Remove this process's ticket if it is this call's, or the call leads its line."""
         own = self.by_owner.get(self.me)
-        if own is None or not (leads or own.call_id == call_id):
+        speaks = own and own.concerns(take) and self._speaks_for(own, take)
+        return self.withdraw(own.call_id if own and speaks else take.call_id, now)
+
+    def withdraw(self, call_id: int, now: int) -> bool:
+        """Remove a call's ticket. Say whether it had one."""
+        own = self.by_owner.get(self.me)
+        if own is None or own.call_id != call_id:
             return False
         del self.by_owner[self.me]
         self.alert(self.by_owner, now)

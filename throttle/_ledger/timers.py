@@ -1,4 +1,4 @@
-"""Things that a key has many of and that each run out: holds, slots and calls on their way."""
+"""Things that a key has many of and that each run out: holds, slots and scopes."""
 
 from __future__ import annotations
 
@@ -56,10 +56,10 @@ class Timers:
         self.soonest = first[0]
         return first if first[0] <= now else None
 
-    def pop_ended(self, now: int) -> Timer | None:
-        """Remove and return the earliest timer, if its time is up."""
-        first = self.first_ended(now)
-        return first and self.pop(first[1])
+    def drop_ended(self, now: int) -> None:
+        """Remove those whose time is up."""
+        while (first := self.first_ended(now)) and self.pop(first[1]):
+            pass
 
     def latest(self) -> int:
         """Return a time after which none ends."""

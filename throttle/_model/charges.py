@@ -63,7 +63,7 @@ class Charges:
 
     __slots__ = (
         *("items", "costs", "learns", "age", "exempt", "span", "calendars", "sole", "amount"),
-        *("mains", "amounts", "wire"),
+        *("mains", "amounts"),
     )
 
     def __init__(
@@ -84,7 +84,6 @@ class Charges:
         self.amounts = self.paid_by(self.mains)
         self.sole: Rate | None = None
         self.amount = 0
-        self.wire: bytes | None = None  # the Redis store's encoding, kept for next time
         if len(items) == 1 and not (learns or self.calendars):
             _, main, burst, amount = items[0]
             if amount and burst is None:

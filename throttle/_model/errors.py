@@ -29,7 +29,10 @@ class RateLimitExceeded(ThrottleError):
         key: The call's key. It may be a secret, so messages and pickles leave it out.
         name: The name of the limiter that refused, which may be a parent.
         rule: The rule with the longest wait, or None if no rule is the cause.
+        reason: A few words on what stops the call, for people.
     """
+
+    reason = ""  # for pickles that have none
 
     def __init__(
         self,
@@ -38,17 +41,19 @@ class RateLimitExceeded(ThrottleError):
         key: Hashable = None,
         name: str | None = None,
         rule: Rule | None = None,
+        reason: str = "",
     ) -> None:
         super().__init__(retry_after)
         self.retry_after = retry_after
         self.key = key
         self.name = name
         self.rule = rule
+        self.reason = reason
 
     def __str__(self) -> str:
         subject = "rate limit" if self.name is None else f"rate limit {self.name!r}"
-        rule = "" if self.rule is None else f" ({self.rule})"
-        return f"{subject} exceeded{rule}: retry after {self.retry_after} s"
+        cause = f" ({self.rule or self.reason})" if self.rule or self.reason else ""
+        return f"{subject} exceeded{cause}: retry after {self.retry_after} s"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.retry_after,), {**vars(self), "key": None}

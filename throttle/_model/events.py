@@ -27,6 +27,7 @@ class Event:
         waited: Seconds that the call spent in line.
         retry_after: Seconds to a retry when refused, the pause's length when paused, else None.
         rule: The rule with the longest wait, when one rejected the call.
+        reason: A few words on what rejected the call or paused the key, or "".
     """
 
     kind: Kind
@@ -36,6 +37,13 @@ class Event:
     waited: float = 0.0
     retry_after: float | None = None
     rule: Rule | None = field(default=None, compare=False)
+    reason: str = field(default="", compare=False)
+    _cause: str = field(default="", compare=False, repr=False)
+
+
+def cause_of(event: Event) -> str:
+    """Return the kind of its reason."""
+    return event._cause
 
 
 Listener = Callable[[Event], object]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
 from .checks import MAX_COUNT, REQUESTS, SECOND, Duration, check_text, duration
 from .errors import LimiterRuleInvalidError
+
+# What is kept of a reply.
+MOST_QUOTAS = 8
+LONGEST_NAME = 64
 
 
 @dataclass(frozen=True, init=False)
@@ -67,24 +71,59 @@ class Feedback:
         refused: Whether the vendor turned the call away for coming too fast.
         retry_after: The seconds that it asked callers to stay away.
         quotas: The limits that it reported.
+        doubtful: Whether the refusal may not be about pace, as with a bare 503.
     """
 
     refused: bool
     retry_after: float | None
     quotas: tuple[Quota, ...]
+    doubtful: bool = False  # The default serves pickles that lack it.
 
     def __init__(
         self,
         refused: bool = False,
         retry_after: Duration | None = None,
         quotas: Iterable[Quota] = (),
+        doubtful: bool = False,
     ) -> None:
         listed = tuple(quotas) if isinstance(quotas, Iterable) else (None,)
         if not all(isinstance(quota, Quota) for quota in listed):
             raise LimiterRuleInvalidError(f"quotas is {brief(quotas)}: use a list of Quota")
         vars(self).update(
-            refused=bool(refused), retry_after=_seconds(retry_after, "retry_after"), quotas=listed
+            refused=bool(refused),
+            retry_after=_seconds(retry_after, "retry_after"),
+            quotas=listed,
+            doubtful=bool(doubtful),
         )
+
+
+def with_routing(feedback: Feedback, is_global: bool, partitions: Mapping[str, str]) -> Feedback:
+    """Add what only routes need: whether a refusal is for all, and quotas' partitions by name."""
+    if is_global or partitions:
+        vars(feedback).update(_is_global=is_global, _partitions=partitions)
+    return feedback
+
+
+def is_global(refusal: Feedback) -> bool:
+    """Say whether a refusal is for every route of its key."""
+    return bool(vars(refusal).get("_is_global"))
+
+
+def partition_of(feedback: Feedback, name: str) -> str:
+    """Return what tells a quota from others of its name."""
+    return str(vars(feedback).get("_partitions", {}).get(name, ""))
+
+
+def kept_of(quotas: tuple[Quota, ...]) -> tuple[Quota, ...]:
+    """Return as much of a reply's quotas as is kept: a few, with short names, each once."""
+    if len(quotas) == 1 and len(quotas[0].name) + len(quotas[0].unit) <= LONGEST_NAME:
+        return quotas
+    kept: dict[tuple[str, str], Quota] = {}
+    for quota in quotas[:MOST_QUOTAS]:
+        name, unit = quota.name[:LONGEST_NAME], quota.unit[:LONGEST_NAME]
+        is_whole = (name, unit) == (quota.name, quota.unit)
+        kept.setdefault((name, unit), quota if is_whole else replace(quota, name=name, unit=unit))
+    return tuple(kept.values())
 
 
 Reader = Callable[[Any], Feedback | None]

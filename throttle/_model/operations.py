@@ -6,11 +6,13 @@ These are values: nothing changes one. They are plain classes because those are 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from . import causes
 from .charges import Charges, Rate
 from .checks import MAX_WAIT, SECOND
-from .feedback import Feedback
+from .feedback import Quota
 from .results import Learned
 from .rule import Rule
 
@@ -26,6 +28,14 @@ PASSES_BY, JOINS, LEADS, SKIPS = range(4)
 
 # The ending: how far a call has come. One that is CANCELLED never began.
 RUNNING, RETURNED, FAILED, CANCELLED = range(4)
+
+# The outcome: what a learner is told of a request. It may have been counted although it is UNREAD.
+# One that was refused for the sake of another scope, or through its OWN_FAULT, shows no limit here.
+ACCEPTED, REFUSED, DOUBTFUL, UNREAD, UNSENT, REFUSED_ELSEWHERE, OWN_FAULT = range(7)
+
+# A scope is what one learner looks after: a whole key, a route, or a quota that routes share.
+WHOLE_KEY = 1
+ONLY_THE_KEY = (WHOLE_KEY,)
 
 
 class Standing:
@@ -55,12 +65,13 @@ class Take:
     """Admit a call, or spend nothing. It gives a `Verdict`.
 
     A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. One that
-    `reports` will tell the learner its reply.
+    `reports` will tell the learners its reply. It draws on those of its `scopes` that exist, and
+    heeds their caution only if it `is_patient`.
     """
 
     __slots__ = (
         *("charges", "call_id", "hold", "max_in_flight", "refundable", "reports", "standing"),
-        "rules_age",
+        *("scopes", "is_patient", "rules_age"),
     )
 
     def __init__(
@@ -72,6 +83,8 @@ class Take:
         refundable: bool = False,
         reports: bool = False,
         standing: Standing = PASSING_BY,
+        scopes: Sequence[int] = ONLY_THE_KEY,
+        is_patient: bool = False,
     ) -> None:
         self.charges = charges
         self.call_id = call_id
@@ -80,47 +93,104 @@ class Take:
         self.refundable = refundable
         self.reports = reports
         self.standing = standing
+        self.scopes = scopes
+        self.is_patient = is_patient
         self.rules_age = charges.age() if charges.age else 0
 
 
 class Refusal:
-    """A no. The call should not pass before `wait`, but may after `recheck`, if that is set."""
+    """A no. The call should not pass before `wait`, but may after `recheck`, if that is set.
 
-    __slots__ = ("wait", "rule", "blocker", "recheck")
+    `cause` is one of `causes`, and `name` says which of its kind. `scope` is set if only a route's
+    calls are stopped. `hint` is a guess at a wait that cannot be known.
+    """
 
-    def __init__(self, wait: int, rule: Rule | None, blocker: int = TIME, recheck: int = 0) -> None:
+    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "scope", "hint")
+
+    def __init__(
+        self,
+        wait: int,
+        rule: Rule | None,
+        blocker: int = TIME,
+        recheck: int = 0,
+        cause: str = causes.RULE,
+        name: str = "",
+        scope: int = 0,
+    ) -> None:
         self.wait = wait if wait < MAX_WAIT else MAX_WAIT
         self.rule = rule
         self.blocker = blocker
         self.recheck = recheck
+        self.cause = cause
+        self.name = name
+        self.scope = scope
+        self.hint = 0
+
+    @property
+    def reason(self) -> str:
+        """A few words on what stops the call."""
+        return causes.reason_for(self.cause, self.name, self.rule)
 
     @property
     def retry_after(self) -> float:
         """The wait in seconds. A hint has a floor, so that retrying on it does not spin."""
-        return (max(self.wait, MIN_HINT) if self.blocker else self.wait) / SECOND
+        return (max(self.wait, self.hint, MIN_HINT) if self.blocker else self.wait) / SECOND
+
+
+class Departure(NamedTuple):
+    """A scope's note of a call that left, `at` seconds after it was `born`.
+
+    `sent` has the totals by unit so far, this call included, and `flying` counts the others.
+    """
+
+    scope: int
+    born: int
+    at: float
+    sent: Mapping[str, int]
+    flying: int
+    accepted: int
+
+
+class Reply(NamedTuple):
+    """What one scope is to hear of a request. With no `departure`, it had not seen that leave.
+
+    `wait` is the seconds that the vendor asked for. `caller` is the same for a call's retries.
+    `room` is the least that any quota had left, this scope's or another's. `strangers` are the
+    calls on their way that may draw on this scope without its knowing.
+    """
+
+    scope: int
+    departure: Departure | None
+    outcome: int
+    costs: Mapping[str, int]
+    wait: float = 0.0
+    quotas: Sequence[Quota] = ()
+    caller: int = 0
+    room: float = 0.0
+    strangers: int = 0
 
 
 class Receipt:
     """A yes: which rate paid for each rule, and when the charge lands.
 
-    A refund needs the account to have the same `epoch`, which a reset changes. `departure` is the
-    learner's note of the call. `from_stand_in` says that the store was down.
+    A refund needs the account to have the same `epoch`, which a reset changes. `from_stand_in` says
+    that the store was down.
     """
 
-    __slots__ = ("payers", "stamp", "epoch", "departure", "from_stand_in")
+    __slots__ = ("payers", "stamp", "epoch", "departures", "from_stand_in")
 
     def __init__(
         self,
         payers: Sequence[Rate] = (),
         stamp: int = 0,
         epoch: int = 0,
-        departure: Any = None,
+        departures: Sequence[Departure] = (),
         from_stand_in: bool = False,
     ) -> None:
         self.payers = payers
         self.stamp = stamp
         self.epoch = epoch
-        self.departure = departure
+        self.departures = departures
         self.from_stand_in = from_stand_in
 
 
@@ -137,7 +207,7 @@ class Finish:
     It gives when the call's charge lands, and whether the slot was still there.
     """
 
-    __slots__ = ("call_id", "receipt", "ending", "slot_id", "changes", "feedback")
+    __slots__ = ("call_id", "receipt", "ending", "slot_id", "changes", "replies")
 
     def __init__(
         self,
@@ -146,14 +216,14 @@ class Finish:
         ending: int,
         slot_id: int = 0,
         changes: Sequence[tuple[Rate, int]] = (),
-        feedback: Feedback | None = None,
+        replies: Sequence[Reply] = (),
     ) -> None:
         self.call_id = call_id
         self.receipt = receipt
         self.ending = ending
         self.slot_id = slot_id
         self.changes = changes
-        self.feedback = feedback
+        self.replies = replies
 
 
 class Renew:
@@ -172,50 +242,84 @@ class Renew:
 
 
 class Peek:
-    """Say what `take` would be told, and what is left, changing nothing. It gives a `Snapshot`."""
+    """Say what `take` would be told, and what is left, changing nothing. It gives a `Snapshot`.
 
-    __slots__ = ("take",)
+    Given `calls`, that also has the time for which learned limits would hold up so many.
+    """
 
-    def __init__(self, take: Take) -> None:
+    __slots__ = ("take", "calls")
+
+    def __init__(self, take: Take, calls: int = 0) -> None:
         self.take = take
+        self.calls = calls
 
 
+@dataclass(slots=True)
 class Snapshot:
-    """A key's standing, with (remaining, reset_after) for each rule."""
+    """A key's standing, with (remaining, reset_after) for each rule.
 
-    __slots__ = ("refusal", "usage", "in_flight", "paused_for", "learned")
+    If it was asked about no rule, `meters` has (rate id, count, size, used) for each in use.
+    """
 
-    def __init__(
-        self,
-        refusal: Refusal | None,
-        usage: Sequence[tuple[int, int]],
-        in_flight: int,
-        paused_for: int,
-        learned: Learned | None,
-    ) -> None:
-        self.refusal = refusal
-        self.usage = usage
-        self.in_flight = in_flight
-        self.paused_for = paused_for
-        self.learned = learned
+    refusal: Refusal | None
+    usage: Sequence[tuple[int, int]]
+    in_flight: int
+    paused_for: int
+    meters: Sequence[tuple[str, int, int, int]]
+    learned: Learned | None = None
+    learned_wait: int | None = None
 
 
 class Pause:
     """Refuse every call for `length`, unless paused for longer. None ends the pause."""
 
-    __slots__ = ("length",)
+    __slots__ = ("length", "reason")
 
-    def __init__(self, length: int | None) -> None:
+    def __init__(self, length: int | None, reason: str = "") -> None:
         self.length = length
+        self.reason = reason
 
 
 class Reset:
-    """Forget usage, holds, the pause and what was learned. Slots stay: their calls still run."""
+    """Forget usage, holds, the pause and what was learned. Slots stay, unless it `frees_slots`."""
 
-    __slots__ = ()
+    __slots__ = ("frees_slots",)
+
+    def __init__(self, frees_slots: bool = False) -> None:
+        self.frees_slots = frees_slots
 
 
-Operation = Take | Finish | Renew | Peek | Pause | Reset
+Notes = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts
+
+
+class Note(NamedTuple):
+    """Set or delete fields of a limiter's record. It gives the `wanted` ones, or else all."""
+
+    changes: Mapping[str, tuple[str, int] | None]
+    wanted: Sequence[str] | None
+
+
+class Publish(NamedTuple):
+    """Give a scope on Redis the learner's state and gates, as of entry `number` of its log."""
+
+    scope: int
+    born: int
+    number: int
+    state: str
+    gates: Sequence[Any]
+
+
+Operation = Take | Finish | Renew | Peek | Pause | Reset | Note | Publish
+
+
+def timers_named_by(operation: Operation) -> Sequence[int]:
+    """Return the calls, slots and scopes that an operation names."""
+    if isinstance(operation, Finish):
+        return [operation.call_id, operation.slot_id, *(reply.scope for reply in operation.replies)]
+    if isinstance(operation, Renew):
+        return [operation.call_id]
+    take = operation.take if isinstance(operation, Peek) else operation
+    return take.scopes if isinstance(take, Take) and take.charges.learns else ()
 
 
 def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
@@ -223,4 +327,6 @@ def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
     paid = zip(receipt.payers, take.charges.items, strict=False) if receipt else ()
     refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
     slot_id = take.call_id if take.max_in_flight else 0
-    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds)
+    departures = receipt.departures if receipt else ()
+    replies = [Reply(each.scope, each, UNSENT, take.charges.costs) for each in departures]
+    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds, replies)

@@ -25,11 +25,13 @@ class Rejected:
         retry_after: Seconds until the same call would pass.
         rule: The rule with the longest wait, or None if no rule is the cause.
         name: The name of the limiter that refused, which may be a parent.
+        reason: A few words on what stops the call, for people.
     """
 
     retry_after: float
     rule: Rule | None = None
     name: str | None = field(default=None, compare=False, repr=False)
+    reason: str = field(default="", compare=False, repr=False)
 
     def __bool__(self) -> Literal[False]:
         return False
@@ -53,6 +55,7 @@ class RuleStatus:
     reset_after: float
 
 
+@loads_older_pickles
 @dataclass(frozen=True, slots=True)
 class Learned:
     """What a learning limiter now believes about one key.
@@ -60,10 +63,14 @@ class Learned:
     Attributes:
         quotas: The vendor's quotas, less what has been sent since they were reported.
         rate: The calls a second to which the key is paced, or None.
+        max_in_flight: How many calls the vendor takes at once, or None.
+        summary: All that in a few words, for people. The wording may change.
     """
 
     quotas: tuple[Quota, ...]
     rate: float | None
+    max_in_flight: int | None = None
+    summary: str = field(default="", compare=False)
 
 
 @loads_older_pickles
@@ -76,7 +83,9 @@ class Status:
         in_flight: Calls that hold a `max_in_flight` slot, in every process on the store.
         waiting: Calls in line, in this process.
         paused_for: Seconds left of a pause, or 0.0.
-        learned: `quotas` and `rate` as now believed, or None if no reply has been heard.
+        learned: `quotas`, `rate`, `max_in_flight` and `summary`, or None before any reply.
+        reason: A few words on what would stop a call now, or "".
+        waiting_everywhere: Calls in line in all processes, as of a few seconds ago.
     """
 
     rules: tuple[RuleStatus, ...]
@@ -84,3 +93,5 @@ class Status:
     waiting: int
     paused_for: float
     learned: Learned | None = None
+    reason: str = field(default="", compare=False)
+    waiting_everywhere: int = field(default=0, compare=False)

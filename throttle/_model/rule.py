@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from reprlib import repr as brief
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from .checks import DAY, REQUESTS, SECOND, Duration, check_choice, check_text, duration, whole
 from .errors import LimiterRuleInvalidError
@@ -93,15 +93,11 @@ class Rule:
             for name in ("algorithm", "capacity", "burst", "unit", "zone")
             if getattr(self, name) != plain[name]
         )
-        return f"Rule({self.max_requests}, {self._period() or self.window!r}{options})"
+        return f"Rule({self.max_requests}, {_period_of(self) or self.window!r}{options})"
 
     def __str__(self) -> str:
         zone = f" in {self.zone}" if self.zone else ""
-        return f"{self.max_requests} {self.unit} per {self._period() or f'{self.window} s'}{zone}"
-
-    def _period(self) -> str | None:
-        names = (name for name, micros in PERIODS.items() if micros == self.window * SECOND)
-        return next(names, None) if self.zone else None
+        return f"{self.max_requests} {self.unit} per {_period_of(self) or f'{self.window} s'}{zone}"
 
 
 Rules = Rule | str | Iterable[Rule | str]
@@ -118,6 +114,30 @@ def as_rules(rules: object, what: str) -> tuple[Rule, ...]:
             f"{what} is {brief(rules)}: use a Rule, text such as '10/minute', or a list of them"
         )
     return checked
+
+
+def rules_to_json(rules: Iterable[Rule]) -> list[dict[str, Any]]:
+    """Return rules as plain values, for a limiter's record."""
+    return [
+        vars(rule)
+        | {"window": _period_of(rule) or rule.window}
+        | {"burst": rule.burst and rules_to_json([rule.burst])[0]}
+        for rule in rules
+    ]
+
+
+def rules_from_json(found: Iterable[dict[str, Any]]) -> tuple[Rule, ...]:
+    """Undo `rules_to_json`."""
+    rules = []
+    for fields in map(dict, found):
+        fields["burst"] = fields["burst"] and rules_from_json([fields["burst"]])[0]
+        rules.append(Rule(**fields))
+    return tuple(rules)
+
+
+def _period_of(rule: Rule) -> str | None:
+    names = (name for name, micros in PERIODS.items() if micros == rule.window * SECOND)
+    return next(names, None) if rule.zone else None
 
 
 @lru_cache(maxsize=1024)  # `rules_of` may give text at every call.

@@ -37,6 +37,8 @@ _RULE = re.compile(
     rf" ?(?:/|per) ?(?P<length>{_NUMBER % {'name': 'length_mark'}})? ?(?P<period>[a-z]+) ?"
     r"(?:[,;|]|$)"
 )
+_DURATION_PART = re.compile(r"([0-9]++(?:\.[0-9]++)?)\s*+([a-z]*+)[\s,]*+")
+_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})++")
 
 
 def parse(text: str) -> list[tuple[int, float, str]]:
@@ -55,6 +57,18 @@ def parse(text: str) -> list[tuple[int, float, str]]:
         rules.append(_rule_in(found, text))
         at = found.end()
     return rules
+
+
+def seconds_in(text: str) -> float:
+    """Read a duration such as "90", "10m", "1h 30min" or "2 days". Here "m" is minutes."""
+    plain = unicodedata.normalize("NFKC", text[:MAX_LENGTH]).lower().strip()
+    parts = _DURATION_PART.findall(plain) if _DURATION.fullmatch(plain) else []
+    seconds = {**_SECONDS, "m": 60, **({"": 1} if len(parts) == 1 else {})}
+    if not parts or len(text) > MAX_LENGTH or any(unit not in seconds for _, unit in parts):
+        raise LimiterRuleInvalidError(
+            f"{brief(text)} is not a duration: write it as in 30s, 10m, 1h30m or '2 days'"
+        )
+    return sum(float(size) * float(seconds[unit]) for size, unit in parts)
 
 
 def _rule_in(found: re.Match[str], text: str) -> tuple[int, float, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
@@ -21,6 +22,10 @@ _LONGEST_SLEEP = 3.0  # after which a freeze that began meanwhile is noticed
 
 _OFFSET_TOLERANCE = 2000  # microseconds; more than reading two clocks in turn should differ by
 
+# There, before Python 3.13, the time of day moves in steps of 15.6 ms.
+_WINDOWS_STEP = 50_000
+_WINDOWS_EPOCH = 11_644_473_600 * SECOND  # before 1970
+
 
 class Clock(Protocol):
     """A source of time. Wherever one is taken, a function such as `time.time` does too."""
@@ -35,14 +40,26 @@ ClockLike = Clock | Callable[[], float]
 def wall_micros() -> int:
     """Read the time of day."""
     # Rounded, because freezegun derives time_ns from a float.
-    return (_read_from_depth(time.time_ns) + 500) // 1000
+    micros = (_read_from_depth(time.time_ns) + 500) // 1000
+    if sys.platform == "win32" and not _is_frozen():
+        import ctypes
+
+        ctypes.windll.kernel32.GetSystemTimePreciseAsFileTime(
+            ctypes.byref(ticks := ctypes.c_int64())
+        )
+        precise = ticks.value // 10 - _WINDOWS_EPOCH
+        return (
+            precise if abs(precise - micros) < _WINDOWS_STEP else micros
+        )  # or a test has moved it
+    return micros
 
 
 def _monotonic_micros() -> int:
-    return _read_from_depth(time.monotonic_ns) // 1000
+    # The same clock as time.monotonic, except on Windows before Python 3.13, where that is coarse.
+    return _read_from_depth(time.perf_counter_ns) // 1000
 
 
-def real_seconds(_read: Callable[[], float] = time.monotonic) -> float:
+def real_seconds(_read: Callable[[], float] = time.perf_counter) -> float:
     """Read a clock that runs on under freezegun, which does not patch default arguments."""
     return _read()
 
@@ -60,7 +77,7 @@ def naps_within(timeout: float) -> Iterator[float]:
 
 
 def _is_frozen() -> bool:
-    return type(time.monotonic_ns) is not BuiltinFunctionType
+    return type(time.perf_counter_ns) is not BuiltinFunctionType
 
 
 def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
@@ -72,14 +89,14 @@ def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
 class Timeline:
     """A clock with its backward steps taken out. The owner's lock guards it.
 
-    `native` is the real `time.monotonic_ns` for as long as nothing else has been read. That never
+    `native` is the real `time.perf_counter_ns` for as long as nothing else has been read. That never
     steps back, so while it is not patched it can be read with no bookkeeping.
     """
 
     __slots__ = ("native", "_read", "_offset", "_latest", "_to_unix")
 
     def __init__(self, clock: ClockLike | None) -> None:
-        self.native = time.monotonic_ns if clock is None and not _is_frozen() else None
+        self.native = time.perf_counter_ns if clock is None and not _is_frozen() else None
         self._read = _monotonic_micros if clock is None else reader_of(clock)
         self._offset = self._to_unix = 0
         self._latest = -(SECOND**4)
@@ -87,7 +104,7 @@ class Timeline:
     def now(self) -> int:
         """Read the clock once, in microseconds."""
         if native := self.native:
-            if native is time.monotonic_ns:
+            if native is time.perf_counter_ns:
                 return native() // 1000
             self._latest, self.native = native() // 1000, None
         now = self._read() + self._offset
@@ -112,7 +129,7 @@ class WaitClock(Guarded):
     """The clock that a limiter's waits are timed by, in microseconds."""
 
     def __init__(self, clock: ClockLike | None) -> None:
-        super().__init__()
+        super().__init__(borrowed=True)
         self._clock = clock
         self._timeline = Timeline(clock)
         self._watch = _WATCH_CLOCK

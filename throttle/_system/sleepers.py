@@ -155,6 +155,16 @@ def new_sleeper(is_async: bool) -> Sleeper:
     return AsyncioSleeper(asyncio.get_running_loop()) if token is None else TrioSleeper(token)
 
 
+def spawn(work: Coroutine[Any, Any, None], is_async: bool) -> object:
+    """Start `work` beside the caller: in a task, or in a thread. Keep what this returns."""
+    if not is_async:
+        (thread := threading.Thread(target=run_to_end, args=[work], daemon=True)).start()
+        return thread
+    if _from_trio("current_trio_token") is None:
+        return asyncio.ensure_future(work)
+    return sys.modules["trio"].lowlevel.spawn_system_task(lambda: work)
+
+
 def nudge_all(sleepers: Iterable[Sleeper]) -> None:
     """Nudge many sleepers, with one message to each event loop."""
     by_loop: dict[object, list[Sleeper]] = {}

@@ -1,4 +1,4 @@
-"""Threads that exist only while they have work, and never keep the interpreter from exiting."""
+"""Threads that exist only while they have work."""
 
 from __future__ import annotations
 
@@ -15,16 +15,23 @@ from .sleepers import ThreadSleeper
 T = TypeVar("T")
 
 _IDLE = 1.0  # seconds without work, after which a thread ends
+_BRIEF_IDLE = 0.02
 _FEW_HUNG = 8
 
 
 class Worker(Guarded):
-    """Runs `step` over and over. A step gives the seconds to the next, or None for no work."""
+    """Runs `step` over and over. A step gives the seconds to the next, or None for no work.
 
-    def __init__(self, step: Callable[[], float | None], name: str) -> None:
+    An exit waits for it only if it `keeps_process`.
+    """
+
+    def __init__(
+        self, step: Callable[[], float | None], name: str, keeps_process: bool = False
+    ) -> None:
         super().__init__()
         self._step = step
         self._name = name
+        self._keeps_process = keeps_process
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -40,7 +47,9 @@ class Worker(Guarded):
                     self._sleeper.wake()
                     return
                 self._sleeper = sleeper = ThreadSleeper()
-            threading.Thread(target=self._run, args=[sleeper], name=self._name, daemon=True).start()
+            threading.Thread(
+                target=self._run, args=[sleeper], name=self._name, daemon=not self._keeps_process
+            ).start()
         except BaseException as error:
             if sleeper is self._sleeper:
                 self._sleeper = None
@@ -64,7 +73,7 @@ class Worker(Guarded):
                 self._sleeper = None
 
     def _idle(self, sleeper: ThreadSleeper) -> None:
-        until = real_seconds() + _IDLE
+        until = real_seconds() + (_BRIEF_IDLE if self._keeps_process else _IDLE)
         while not sleeper.woken and (left := until - real_seconds()) > 0:
             sleeper.block(left)
         with self.lock:

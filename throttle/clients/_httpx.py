@@ -4,55 +4,49 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self, Unpack
 
 from .._api.limiter import RateLimiter
-from .._engine.call import Call
-from .._model.checks import Duration
+from .._api.rewinding import rewinder
+from .._engine.call import OVER, Call
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
-from ._limits import LONGEST_BODY, CostOption, Exchange, Key, Limits, Priority, host_and_port
+from ._ahead import Ahead, slices_of, start_of
+from ._limits import Exchange, Limits, Options, already_limited, end, not_set_again, with_cookies
 
 
 class Body:
-    """A response's stream: the chunks that were read `ahead`, and then the `rest`."""
+    """A response's stream, of which some may have been read `ahead`. Closing it ends the `call`."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self.ahead: list[bytes] = []
-        self.rest: Any = stream
+        self.ahead: Ahead | None = None
         self.call: Call | None = None
 
     def __iter__(self) -> Iterator[bytes]:
-        yield from self.ahead
-        yield from self.rest
+        while self.ahead and (chunk := run_to_end(self.ahead.next())):
+            yield chunk
+        yield from () if self.ahead else self.stream
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self.ahead:
+        while self.ahead and (chunk := await self.ahead.next()):
             yield chunk
-        if self.rest:
-            async for chunk in self.rest:
+        if not self.ahead:
+            async for chunk in self.stream:
                 yield chunk
 
     def close(self) -> None:
         try:
             self.stream.close()
-            if self.call:
-                self.call.leave(None)
         finally:
-            self._abandon()
+            run_to_end(end(self.call))
 
     async def aclose(self) -> None:
         try:
             await self.stream.aclose()
-            if self.call and (work := self.call.leave(None)):
-                await work
         finally:
-            self._abandon()
-
-    def _abandon(self) -> None:
-        if self.call:
-            self.call.abandon()
+            await end(self.call)
 
 
 class _HttpxExchange(Exchange):
@@ -62,6 +56,13 @@ class _HttpxExchange(Exchange):
         self._inner = inner
         self._library = library
         self._body = body
+        self._cookies: list[str] = []
+        stream = request.stream
+        self._is_in_memory = isinstance(stream, library.ByteStream)
+        self.body = b"".join(stream) if self._is_in_memory else None
+        if not self._is_in_memory:
+            files = [getattr(field, "file", None) for field in getattr(stream, "fields", ())]
+            self._rewind = rewinder(files or [vars(stream).get("_stream", iter(()))])
 
     async def send(self) -> tuple[Any, int]:
         inner, request = self._inner, self.request
@@ -70,38 +71,45 @@ class _HttpxExchange(Exchange):
             if self.is_async
             else inner.handle_request(request)
         )
+        if self._cookies:
+            kept = not_set_again(self._cookies, response.headers.get_list("set-cookie"))
+            headers = [*(("set-cookie", each) for each in kept), *response.headers.raw]
+            response.headers = self._library.Headers(headers)
         return response, response.status_code
 
-    async def read_ahead(self, response: Any) -> object:
+    async def read_ahead(self, response: Any, most: int) -> object:
         if response.is_closed:  # A mock's has been read already.
             return response
-        body = response.stream = self._body(response.stream)
-        body.rest, size = aiter(body.stream) if self.is_async else iter(body.stream), 0
-        while size <= LONGEST_BODY:
-            chunk = await anext(body.rest, None) if self.is_async else next(body.rest, None)
-            if chunk is None:  # Its connection is free for others while the call waits to go again.
-                body.rest = ()
-                await body.aclose() if self.is_async else body.close()
-                break
-            body.ahead.append(chunk)
-            size += len(chunk)
-        try:
-            raw = b"".join(body.ahead)
-            return self._library.Response(
-                response.status_code, headers=response.headers, content=raw
-            )
-        except self._library.DecodingError:
-            return response
+        stream, is_async = response.stream, self.is_async
+        chunks: Any = aiter(stream) if is_async else iter(stream)
+
+        async def read_chunk() -> bytes:
+            while (chunk := await anext(chunks, None) if is_async else next(chunks, None)) == b"":
+                pass
+            return chunk or b""
+
+        body = response.stream = self._body(stream)
+        body.ahead = Ahead(read_chunk, is_async)
+        raw = await body.ahead.read(most)
+        if body.ahead.is_whole:  # Its connection is free for others while the call waits.
+            await stream.aclose() if is_async else stream.close()
+        make, status, headers = self._library.Response, response.status_code, response.headers
+        content = start_of(make(status, headers=headers, content=slices_of(raw)).iter_bytes(), most)
+        plain = [each for each in headers.multi_items() if each[0] != "content-encoding"]
+        return make(status, headers=plain, content=content, extensions=response.extensions)
 
     def rewind(self) -> bool:
-        return isinstance(self.request.stream, self._library.ByteStream)
+        return self._is_in_memory or self._rewind()
 
     async def discard(self, response: Any) -> None:
+        if cookies := response.headers.get_list("set-cookie"):
+            headers, self._cookies = self.request.headers, cookies
+            headers["cookie"] = with_cookies(headers.get("cookie"), cookies)
         await response.aclose() if self.is_async else response.close()
 
-    def end_with_body(self, response: Any, call: Call) -> None:
-        if response.is_closed:
-            call.abandon()
+    async def end_with_body(self, response: Any, call: Call) -> None:
+        if response.is_closed or call.state == OVER:
+            await end(call)
             return
         if not isinstance(response.stream, Body):
             response.stream = self._body(response.stream)
@@ -119,16 +127,11 @@ class _Limited:
         self,
         limiter: RateLimiter | None = None,
         *,
-        key: Key = host_and_port,
-        cost: CostOption = 1,
-        priority: Priority = 0,
-        max_wait: Duration | None = None,
-        hold: Duration = 5,
-        retries: int = 5,
         transport: Any = None,
+        **options: Unpack[Options],
     ) -> None:
-        self._limits = Limits(limiter, key, cost, priority, max_wait, hold, retries)
         library = self._library
+        self._limits = Limits(library.__name__, limiter, **options)
         if transport is not None and not isinstance(transport, getattr(library, self._inner_kind)):
             raise LimiterRuleInvalidError(
                 f"transport is a {type(transport).__module__}.{type(transport).__name__}: "
@@ -153,6 +156,13 @@ class SyncLimited(_Limited):
         """Close the transport inside."""
         self._inner.close()
 
+    def __enter__(self) -> Self:
+        self._inner.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._inner.__exit__(*error)
+
 
 class AsyncLimited(_Limited):
     """The methods of an async transport."""
@@ -166,3 +176,38 @@ class AsyncLimited(_Limited):
     async def aclose(self) -> None:
         """Close the transport inside."""
         await self._inner.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self._inner.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._inner.__aexit__(*error)
+
+
+def attach_to(
+    client: object,
+    kinds: dict[type, type[_Limited]],
+    limiter: RateLimiter | None,
+    options: Options,
+) -> None:
+    """Put a transport around each of a client's own. `kinds` has the class for each client's."""
+    kind = next((own for theirs, own in kinds.items() if isinstance(client, theirs)), None)
+    if kind is None:
+        given, wanted = type(client), " or ".join(each.__name__ for each in kinds)
+        library = next(iter(kinds)).__module__
+        raise TypeError(
+            f"client is a {given.__module__}.{given.__name__}: use a {library} {wanted}"
+        )
+    own = vars(client)  # httpx has no public way to a client's transports.
+    if any(isinstance(each, _Limited) for each in (own["_transport"], *own["_mounts"].values())):
+        raise already_limited()
+    default = kind(limiter, transport=own["_transport"], **options)
+
+    def around(inner: object) -> _Limited:
+        twin = copy(default)
+        twin._inner = inner
+        return twin
+
+    own["_mounts"] = {pattern: inner and around(inner) for pattern, inner in own["_mounts"].items()}
+    own["_transport"] = default

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypedDict, Unpack
 
 from .._api.limiter import RateLimiter, core_of
 from .._api.registry import registry, track
-from .._engine.call import Call
+from .._engine.call import OVER, Call
 from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._model.checks import Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import RETURNED
+from .._model.route import Route, route_of
+from .._system.locks import put_off_if_locked
+from ..http import feedback, retry_after
+from ._routes import host_and_port, route_for
 
-Key = Hashable | Callable[[Any], Hashable]
-CostOption = Cost | Callable[[Any], Cost]
-Priority = int | Callable[[Any], int]
+# How much of a body is read ahead, in decoded bytes.
+_OF_AN_ERROR = 65_536
+_OF_GRAPHQL = 2_000_000  # whose quota comes last
 
-LONGEST_BODY = 65_536  # of a possible refusal, that is read ahead
 _MAY_BE_REFUSALS = (400, 403, 418, 429, 503)
+_MAY_HAVE_ACTED = (503, 529)
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
+_UNSTATED_WAIT = 1.0  # seconds, after a refusal that no learner hears
 
 
-def host_and_port(request: Any) -> Hashable:
-    """The default key."""
-    url = urlsplit(str(request.url))
-    return url.hostname, url.port or (443 if url.scheme in ("https", "wss") else 80)
+class Options(TypedDict, total=False):
+    """What every client takes. docs/clients.md describes them."""
+
+    key: Hashable | Callable[[Any], Hashable]
+    route: Hashable | Callable[[Any], Hashable]
+    cost: Cost | Callable[[Any], Cost]
+    priority: int | Callable[[Any], int]
+    max_wait: Duration | None
+    hold: Duration
+    retries: int
 
 
 class Exchange(ABC):
@@ -36,14 +46,18 @@ class Exchange(ABC):
 
     is_async: bool
     request: Any
+    body: object  # the request's, if that is in memory
 
     @abstractmethod
     async def send(self) -> tuple[Any, int]:
         """Send the request. Return the response, as soon as it has its headers, and its status."""
 
     @abstractmethod
-    async def read_ahead(self, response: Any) -> object:
-        """Read a short body, and leave it for the caller. Return what the learner is to see."""
+    async def read_ahead(self, response: Any, most: int) -> object:
+        """Return the response as a reader is to see it, with the start of its body.
+
+        The caller of the client must not be able to tell that this happened.
+        """
 
     @abstractmethod
     def rewind(self) -> bool:
@@ -51,83 +65,130 @@ class Exchange(ABC):
 
     @abstractmethod
     async def discard(self, response: Any) -> None:
-        """Close a response that the caller will not get."""
+        """Close a response that the caller will not get, and keep its cookies."""
 
     @abstractmethod
-    def end_with_body(self, response: Any, call: Call) -> None:
+    async def end_with_body(self, response: Any, call: Call) -> None:
         """Have the call end when the body is closed, read or collected."""
 
 
 class Limits:
-    """The options that every transport takes."""
+    """A limiter and the options, for one client. Its own limiter is named after `library`."""
 
-    def __init__(
-        self,
-        limiter: RateLimiter | None,
-        key: Key,
-        cost: CostOption,
-        priority: Priority,
-        max_wait: Duration | None,
-        hold: Duration,
-        retries: int,
-    ) -> None:
+    def __init__(self, library: str, limiter: RateLimiter | None, **given: Unpack[Options]) -> None:
         if limiter is not None and not isinstance(limiter, RateLimiter):
             raise LimiterRuleInvalidError(
                 f"limiter is a {type(limiter).__name__}: use a RateLimiter, or None to learn"
             )
-        self._limiter = limiter or RateLimiter(learn=True)
-        # A request made while another's body is open is still a second request to the server.
-        self._terms = Terms("block", max_wait, hold, retries=retries, nests=False)
-        self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
-        for what, selector in self._selectors.items():
-            if callable(selector):
-                check_callback(selector, what)
+        if unknown := given.keys() - Options.__annotations__.keys():
+            raise TypeError(
+                f"{min(unknown)}= is no option: use {', '.join(Options.__annotations__)}"
+            )
+        self._limiter = limiter or RateLimiter(learn=True, name=f"{library} client")
         core = core_of(self._limiter)
-        if not callable(key):
-            core.home.check_key(key)
-        if not callable(cost):
-            core.check_cost(cost)
-        if not callable(priority):
-            priority_of(priority)
+        self._learns = any(each.policy.reader for each in core.chain())
+        self._terms = Terms(
+            *("block", given.get("max_wait"), given.get("hold", 5)),
+            pause_on=None if self._learns else _wait_after,
+            retries=given.get("retries", 5),
+            nests=False,  # A request made while another's body is open is still a second request.
+        )
+        self._terms.repeats_after_pause = not self._learns
+        key, route = given.get("key", host_and_port), given.get("route")
+        cost, priority = given.get("cost", 1), given.get("priority", 0)
+        self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
+        self._route: Any = route
+        checks: Sequence[Any] = (core.home.check_key, core.check_cost, priority_of, route_of)
+        for check, (what, value) in zip(
+            checks, (*self._selectors.items(), ("route", route)), strict=True
+        ):
+            check_callback(value, what) if callable(value) else check(value)
         track(registry, self._limiter)
 
-    async def send(self, exchange: Exchange) -> Any:
-        """Wait for room, send, and send again for as long as that is refused and may be."""
-        request = exchange.request
+    def call_for(self, request: Any, default_route: Callable[[], Route]) -> Call:
+        """Return a call that has yet to start."""
         key, cost, priority = (
             selector(request) if callable(selector) else selector
             for selector in self._selectors.values()
         )
         levels = levels_of(core_of(self._limiter), key, cost, None)
-        call = Call(levels, cost, priority_of(priority), self._terms)
+        call, route = Call(levels, cost, priority_of(priority), self._terms), self._route
+        if self._learns and route is None:
+            call.route = default_route()
+        elif self._learns:
+            call.route = route_of(route(request) if callable(route) else route)
+        return call
+
+    async def send(self, exchange: Exchange) -> Any:
+        """Wait for room, send, and send again for as long as that is refused and may be."""
+        request = exchange.request
+        call = self.call_for(request, lambda: route_for(request, exchange.body))
         call.is_async, response = exchange.is_async, None
         try:
             if not call.starts_at_once():
                 await call.wait_to_start()
             while True:
                 response, status = await exchange.send()
-                is_doubtful = status in _MAY_BE_REFUSALS and any(e.policy.reader for e in levels)
-                seen = await exchange.read_ahead(response) if is_doubtful else response
-                if work := call.end(RETURNED, seen, keeps_slot=True):
-                    await work
-                # After a 503, the server may have acted on the request.
-                is_safe = status != 503 or request.method.upper() in _IDEMPOTENT
-                if not (call.was_refused and is_safe and call.has_retries and exchange.rewind()):
-                    break
-                if work := call.leave(None):
-                    await work
-                if not await call.goes_again():
+                most = _to_read_ahead(request, response, status)
+                seen = await exchange.read_ahead(response, most) if most else response
+                is_safe = status not in _MAY_HAVE_ACTED or request.method.upper() in _IDEMPOTENT
+                call.rewind = exchange.rewind if is_safe else None
+                if not ((rest := call.end(RETURNED, seen, keeps_slot=True)) and await rest):
                     break
                 await exchange.discard(response)
-            if not call.is_over:
-                exchange.end_with_body(response, call)
+            call.rewind = None
+            await exchange.end_with_body(response, call)
         except BaseException as error:
             try:
-                if work := call.leave(type(error), error):
-                    await work
+                if rest := call.leave(type(error), error):
+                    await rest
             finally:
                 call.abandon()
                 if response is not None:
                     await exchange.discard(response)
             raise
         return response
+
+
+async def end(call: Call | None) -> None:
+    """End a call whose body is done with, and wait until the store has heard."""
+    try:
+        is_due = call and call.state != OVER and not put_off_if_locked(call.abandon)
+        if call and is_due and (rest := call.leave(None)):
+            await rest
+    finally:
+        if call:
+            call.abandon()
+
+
+def with_cookies(cookie: str | None, set_cookies: Sequence[str]) -> str:
+    """Return a Cookie header that has what the Set-Cookie headers gave."""
+    pairs = [*(cookie or "").split(";"), *(each.partition(";")[0] for each in set_cookies)]
+    return "; ".join({_name_of(pair): pair.strip() for pair in pairs if "=" in pair}.values())
+
+
+def not_set_again(earlier: Sequence[str], latest: Sequence[str]) -> list[str]:
+    """Return the `earlier` Set-Cookie headers that the `latest` do not replace."""
+    return [each for each in earlier if _name_of(each) not in map(_name_of, latest)]
+
+
+def already_limited() -> LimiterRuleInvalidError:
+    """Return the error for attaching twice."""
+    return LimiterRuleInvalidError(
+        "this client is limited already, and each request would pay twice: attach it once"
+    )
+
+
+def _name_of(cookie: str) -> str:
+    return cookie.partition("=")[0].strip()
+
+
+def _to_read_ahead(request: Any, response: Any, status: int) -> int:
+    if status == 200 and "json" in response.headers.get("content-type", ""):
+        return _OF_GRAPHQL if "graphql" in str(request.url).lower() else 0
+    return _OF_AN_ERROR if status in _MAY_BE_REFUSALS else 0
+
+
+def _wait_after(outcome: object) -> float | None:
+    said = feedback(outcome)
+    return (retry_after(outcome) or _UNSTATED_WAIT) if said and said.refused else None

@@ -1,10 +1,16 @@
-"""Transports that limit all that an `httpx` client sends."""
+"""Limits for all that an `httpx` client sends."""
+
+from typing import TypeVar, Unpack
 
 import httpx
 
-from ._httpx import AsyncLimited, Body, SyncLimited
+from .._api.limiter import RateLimiter
+from ._httpx import AsyncLimited, Body, SyncLimited, attach_to
+from ._limits import Options
 
-__all__ = ["AsyncTransport", "Transport"]
+__all__ = ["AsyncTransport", "Transport", "attach"]
+
+_Client = TypeVar("_Client", bound=httpx.Client | httpx.AsyncClient)
 
 
 class _Body(Body, httpx.SyncByteStream, httpx.AsyncByteStream):
@@ -12,10 +18,9 @@ class _Body(Body, httpx.SyncByteStream, httpx.AsyncByteStream):
 
 
 class Transport(SyncLimited, httpx.BaseTransport):
-    """For `httpx.Client(transport=...)`. With no limiter, it learns each host's limit.
+    """For `httpx.Client(transport=...)`, with the options of `attach`. `transport` does the sending.
 
-    `key`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are seconds.
-    `transport` is the one that does the sending.
+    The client's `proxy=` and `mounts=` go round it.
     """
 
     _library, _body = httpx, _Body
@@ -25,3 +30,17 @@ class AsyncTransport(AsyncLimited, httpx.AsyncBaseTransport):
     """The same as `Transport`, for `httpx.AsyncClient`."""
 
     _library, _body = httpx, _Body
+
+
+def attach(
+    client: _Client, limiter: RateLimiter | None = None, **options: Unpack[Options]
+) -> _Client:
+    """Limit a client, through all its proxies and mounts, and return it. With no limiter, it learns.
+
+    `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
+    seconds, and `retries` is how often a refused request is repeated.
+    """
+    attach_to(
+        client, {httpx.Client: Transport, httpx.AsyncClient: AsyncTransport}, limiter, options
+    )
+    return client

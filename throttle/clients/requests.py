@@ -1,113 +1,217 @@
-"""An adapter that limits all that a `requests` session sends."""
+"""Limits for all that a `requests` session sends."""
 
 from __future__ import annotations
 
+import io
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
-from requests import PreparedRequest, Response
-from requests.adapters import HTTPAdapter
+from requests import PreparedRequest, Response, Session
+from requests.adapters import BaseAdapter, HTTPAdapter
+from urllib3 import HTTPResponse
 
 from .._api.limiter import RateLimiter
-from .._engine.call import Call
-from .._model.checks import Duration
+from .._api.rewinding import rewinder
+from .._engine.call import OVER, Call
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
-from ._limits import LONGEST_BODY, CostOption, Exchange, Key, Limits, Priority, host_and_port
+from ._ahead import Ahead, start_of
+from ._limits import Exchange, Limits, Options, already_limited, end, not_set_again, with_cookies
 
-__all__ = ["Adapter"]
+__all__ = ["Adapter", "attach"]
+
+_Session = TypeVar("_Session", bound=Session)
+_CHUNK = 16_384
+
+
+def attach(
+    client: _Session, limiter: RateLimiter | None = None, **options: Unpack[Options]
+) -> _Session:
+    """Limit a session, through all its adapters, and return it. With no limiter, it learns.
+
+    `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
+    seconds, and `retries` is how often a refused request is repeated.
+    """
+    if not isinstance(client, Session):
+        raise TypeError(f"client is a {type(client).__name__}: use a requests.Session")
+    adapters = client.adapters
+    if isinstance(adapters, _Adapters) or any(
+        isinstance(each, Adapter) for each in adapters.values()
+    ):
+        raise already_limited()
+    client.adapters = _Adapters(Limits("requests", limiter, **options))
+    client.adapters.update(adapters)
+    return client
 
 
 class Adapter(HTTPAdapter):
-    """For `session.mount(prefix, ...)`. With no limiter, it learns each host's limit.
+    """For `session.mount(prefix, ...)`, with the options of `attach`.
 
-    `key`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are seconds.
     Other keywords, such as `pool_maxsize`, go to `HTTPAdapter`.
     """
 
     __attrs__ = [*HTTPAdapter.__attrs__, "_limits"]  # noqa: RUF012  (what a pickle keeps)
 
-    def __init__(
-        self,
-        limiter: RateLimiter | None = None,
-        *,
-        key: Key = host_and_port,
-        cost: CostOption = 1,
-        priority: Priority = 0,
-        max_wait: Duration | None = None,
-        hold: Duration = 5,
-        retries: int = 5,
-        **pool_options: Any,
-    ) -> None:
-        if pool_options.get("max_retries"):
+    def __init__(self, limiter: RateLimiter | None = None, **options: Any) -> None:
+        if options.get("max_retries"):
             raise LimiterRuleInvalidError(
                 "max_retries would send requests that the limiter never sees: use retries="
             )
-        self._limits = Limits(limiter, key, cost, priority, max_wait, hold, retries)
-        super().__init__(**pool_options)
+        ours = {name: options.pop(name) for name in Options.__annotations__ if name in options}
+        self._limits = Limits("requests", limiter, **ours)
+        super().__init__(**options)
 
-    def send(
-        self, request: PreparedRequest, stream: bool = False, *args: Any, **kwargs: Any
-    ) -> Response:
+    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
         """Send one request under the limit."""
-        exchange = _RequestsExchange(
-            request, partial(super().send, request, stream, *args, **kwargs), stream
-        )
-        response: Response = run_to_end(self._limits.send(exchange))
+        return _send(self._limits, request, partial(super().send, request, *args, **kwargs))
+
+
+class _Around(BaseAdapter):
+    """Limits a session's own adapter."""
+
+    def __init__(self, inner: BaseAdapter, limits: Limits) -> None:
+        self._inner = inner
+        self._limits = limits
+
+    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
+        response = _send(self._limits, request, partial(self._inner.send, request, *args, **kwargs))
+        vars(response)["connection"] = self  # through which digest authentication sends again
         return response
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_inner"), name)
+
+
+class _Adapters(OrderedDict[str, BaseAdapter]):
+    """A session's adapters. One that is mounted later is limited too."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self._limits = limits
+
+    def __setitem__(self, prefix: str, adapter: BaseAdapter) -> None:
+        is_limited = isinstance(adapter, (_Around, Adapter))
+        super().__setitem__(prefix, adapter if is_limited else _Around(adapter, self._limits))
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._limits,), None, None, iter(self.items())
+
+
+def _send(limits: Limits, request: PreparedRequest, send: Callable[[], Response]) -> Response:
+    response: Response = run_to_end(limits.send(_RequestsExchange(request, send)))
+    return response
+
+
+class _Replay(io.RawIOBase):
+    """A body as it came over the wire, of which some has been read ahead."""
+
+    def __init__(self, raw: HTTPResponse) -> None:
+        async def read_chunk() -> bytes:
+            return raw.read1(_CHUNK, decode_content=False)
+
+        self.ahead = Ahead(read_chunk, is_async=False)
+        self._raw = raw
+        self._rest = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or run_to_end(self.ahead.next())
+        size = min(len(buffer), len(data))
+        buffer[:size], self._rest = data[:size], data[size:]
+        return size
+
+    def close(self) -> None:
+        super().close()
+        if self.ahead.is_reading:  # Closing would wait for that.
+            with suppress(OSError, RuntimeError, ValueError):
+                self._raw.shutdown()
+        self._raw.close()
+        self._raw.release_conn()
 
 
 class _RequestsExchange(Exchange):
     is_async = False
 
-    def __init__(self, request: Any, send: Callable[[], Response], is_streamed: bool) -> None:
+    def __init__(self, request: Any, send: Callable[[], Response]) -> None:
         self.request = request
+        self.body = request.body
         self._send = send
-        self._is_streamed = is_streamed
-        self._start: int | None = None
-        with suppress(AttributeError, OSError):
-            self._start = request.body.tell()
+        self._cookies: list[str] = []
+        self._rewind = rewinder([request.body])
 
     async def send(self) -> tuple[Any, int]:
         response = self._send()
+        self._raw = response.raw
+        if self._cookies and (headers := _headers_with_cookies(response)) is not None:
+            for cookie in not_set_again(self._cookies, headers.get_all("Set-Cookie", [])):
+                headers.add_header("Set-Cookie", cookie)
         return response, response.status_code
 
-    async def read_ahead(self, response: Any) -> object:
-        length = response.headers.get("Content-Length", "")
-        is_short = length.isdecimal() and len(length) < 10 and int(length) <= LONGEST_BODY
-        if is_short or not self._is_streamed:
-            _ = response.content
-        return response
+    async def read_ahead(self, response: Any, most: int) -> object:
+        raw = response.raw
+        if not isinstance(raw, HTTPResponse) or vars(response)["_content"] is not False:
+            return response
+        replay = _Replay(raw)
+        data = await replay.ahead.read(most)
+        response.raw = _like(raw, io.BufferedReader(replay))
+        seen, start = Response(), _like(raw, io.BytesIO(data), is_copy=True)
+        content = start_of(start.stream(_CHUNK, decode_content=True), most)
+        vars(seen).update(vars(response), _content=content, _content_consumed=True, raw=None)
+        return seen
 
     def rewind(self) -> bool:
         body = self.request.body
-        if self._start is not None:
-            with suppress(AttributeError, OSError):
-                body.seek(self._start)
-                return True
-        return body is None or isinstance(body, (bytes, str))
+        is_opaque = hasattr(body, "read") and not hasattr(body, "seek")
+        return not is_opaque and self._rewind()
 
     async def discard(self, response: Any) -> None:
+        headers, own = _headers_with_cookies(response), self.request.headers
+        if cookies := headers is not None and headers.get_all("Set-Cookie"):
+            self._cookies, own["Cookie"] = cookies, with_cookies(own.get("Cookie"), cookies)
         response.close()
 
-    def end_with_body(self, response: Any, call: Call) -> None:
-        if response.raw.closed:
-            call.leave(None)
+    async def end_with_body(self, response: Any, call: Call) -> None:
+        if call.state == OVER or not isinstance(self._raw, HTTPResponse) or self._raw.closed:
+            await end(call)
             return
-        raw = weakref.ref(response.raw)  # A cycle would put off its collection.
+        raw = weakref.ref(self._raw)  # A cycle would put off its collection.
 
         def then_end(method: Callable[[Any], None]) -> None:
             try:
                 if (found := raw()) is not None:
                     method(found)
-                    call.leave(None)
             finally:
-                call.abandon()
+                run_to_end(end(call))
 
         # urllib3 gives the connection back when the body has been read, or the response is closed.
         for name in ("release_conn", "close"):
-            setattr(response.raw, name, partial(then_end, getattr(type(response.raw), name)))
-        weakref.finalize(response.raw, call.abandon)
+            setattr(self._raw, name, partial(then_end, getattr(type(self._raw), name)))
+        weakref.finalize(self._raw, call.abandon)
+
+
+def _headers_with_cookies(response: Response) -> Any:
+    """Return the headers from which a session takes cookies."""
+    return getattr(getattr(response.raw, "_original_response", None), "msg", None)
+
+
+def _like(raw: HTTPResponse, body: Any, is_copy: bool = False) -> HTTPResponse:
+    """Return a response like `raw`, with another source for its body."""
+    return HTTPResponse(
+        *(body, raw.headers, raw.status, raw.version, raw.version_string, raw.reason),
+        preload_content=False,
+        decode_content=raw.decode_content,
+        original_response=None if is_copy else vars(raw)["_original_response"],
+        msg=raw.msg,
+        retries=raw.retries,
+        enforce_content_length=False,  # which `raw` does
+        request_url=raw.url,
+    )

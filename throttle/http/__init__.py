@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from .._model.checks import MAX_COUNT, SECOND, Duration, duration
-from .._model.feedback import Feedback, Quota
+from .._model.feedback import MOST_QUOTAS, Feedback, Quota, with_routing
 from ._quotas import Report, reports_in
-from ._refusals import asked_wait, hinted_wait, is_final, is_refusal
+from ._refusals import (
+    asked_wait,
+    hinted_wait,
+    is_doubtful,
+    is_final,
+    is_for_all_routes,
+    is_refusal,
+    is_too_large,
+)
 from ._replies import reply_in
 
 __all__ = ["feedback", "retry_after"]
-
-_MOST_QUOTAS = 8
 
 
 def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
     """Return what a reply says about the limit. This is the reader of `learn=True`.
 
-    It gives None where there is nothing to learn: for what is no reply, a server's error, and a
-    refusal that waiting will not end, such as "out of credit".
+    It gives None where there is nothing to learn: for what is no reply or comes from a cache, a
+    server's error, and a refusal that waiting will not end, such as "out of credit".
 
     Args:
         outcome: A response or an exception from requests, httpx, httpx2, aiohttp, urllib,
@@ -29,18 +35,21 @@ def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
     if isinstance(outcome, Feedback):
         return outcome
     reply = reply_in(outcome)
-    if reply is None or is_final(reply):
+    if reply is None or reply.is_cached or is_final(reply):
         return None
     reports = reports_in(reply)
     refused = is_refusal(reply, reports)
     if reply.status >= 500 and not refused:
         return None
     usable = [each for each in reports if each.remaining is not None and each.limit != 0]
-    if len(usable) > _MOST_QUOTAS:
-        usable = sorted(usable, key=lambda each: each.remaining or 0)[:_MOST_QUOTAS]
+    if len(usable) > MOST_QUOTAS:
+        usable = sorted(usable, key=lambda each: each.remaining or 0)[:MOST_QUOTAS]
     wait = (asked_wait(reply) or hinted_wait(reply, reports)) if refused else None
     quotas = [_quota(report, longest) for report in usable]
-    return Feedback(refused, min(wait, longest) if wait else None, quotas)
+    partitions = {each.name: each.partition for each in usable if each.partition}
+    doubtful = refused and is_doubtful(reply, reports)
+    said = Feedback(refused, min(wait, longest) if wait else None, quotas, doubtful)
+    return with_routing(said, refused and is_for_all_routes(reply), partitions)
 
 
 def retry_after(
@@ -50,20 +59,26 @@ def retry_after(
 
     Args:
         outcome: As for `feedback`. Anything else gives None.
-        default: The seconds for a 429 with no usable hint.
+        default: The seconds for a refusal or a spent quota with no usable hint.
         max_pause: The most seconds to return.
     """
     longest = duration(max_pause, "max_pause") / SECOND
     fallback = None if default is None else duration(default, "default") / SECOND
     reply = reply_in(outcome)
-    if reply is None:
+    if reply is None or reply.is_cached or is_too_large(reply):
         return None
+    reports = reports_in(reply)
+    refused = is_refusal(reply, reports)
     # On a redirect or a 202, Retry-After is about that one resource and not about the quota.
-    seconds = asked_wait(reply) if reply.status >= 400 else None
+    seconds = asked_wait(reply) if reply.status >= 400 or refused else None
+    seconds = seconds or (hinted_wait(reply, reports) if refused else None) or seconds
+    spent = [report for report in reports if report.is_spent(reply.status == 429)]
     if not seconds:
-        spent = [report for report in reports_in(reply) if report.is_spent(reply.status == 429)]
         seconds = max((report.until_next_call() for report in spent), default=seconds)
-    if reply.status == 429 and not seconds:
+    # A reset of 0 has been rounded down, and the quota is still spent.
+    if not seconds and (
+        spent or (refused and not is_doubtful(reply, reports) and reply.status not in (503, 529))
+    ):
         seconds = fallback
     return None if seconds is None else min(seconds, longest)
 

@@ -28,6 +28,7 @@ _ROLE = re.compile(
 _SYNONYMS = {"max": "limit", "usage": "used", "bucket": "name", "resource": "name"}
 _ITEM = re.compile(r'(?:"(?:[^"\\]|\\.)*+"?|[^,"])++')  # possessive, so that it never backtracks
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"?')
+_THROTTLE_STATUS = re.compile(r'"throttleStatus"\s*:\s*(\{[^{}]{0,500}\})')
 _PAIR = re.compile(r"\b([a-z]++)=([^;,\s]*)")
 
 
@@ -43,6 +44,7 @@ class Report:
     name: str = ""
     refills: bool = False
     is_silent: bool = False
+    partition: str = ""
 
     def is_spent(self, is_refused: bool) -> bool:
         """Say whether nothing is left until a known time."""
@@ -169,7 +171,8 @@ def _in_ietf_fields(reply: Reply) -> Iterator[Report]:
             numbers = (pairs[left], pairs.get(reset, ""), policy.get("q", ""), policy.get("w", ""))
             remaining, reset_after, limit, window = map(number_in, numbers)
             unit = "content-bytes" if policy.get("qu") == "content-bytes" else REQUESTS
-            yield Report(remaining, reset_after, limit, window, unit, name)
+            partition = pairs.get("pk") or policy.get("pk", "")
+            yield Report(remaining, reset_after, limit, window, unit, name, partition=partition)
     if "remaining" in loose or "reset" in loose:
         spellings = ("remaining", "reset", "limit")
         remaining, reset_after, limit = (number_in(loose.get(each, "")) for each in spellings)
@@ -195,9 +198,10 @@ def _from_shopify(reply: Reply) -> Iterator[Report]:
     if used is not None and size:
         reset_after = _SHOPIFY_DRAINS_IN * min(1.0, used / size)
         yield Report(max(0.0, size - used), reset_after, size, refills=True)
-    if '"throttleStatus"' in reply.body:
+    at = reply.body.rfind('"throttleStatus"')
+    if found := at >= 0 and _THROTTLE_STATUS.match(reply.body, at):
         with suppress(ValueError, LookupError, TypeError, RecursionError):
-            status = json.loads(reply.body)["extensions"]["cost"]["throttleStatus"]
+            status = json.loads(found[1])
             names = ("currentlyAvailable", "maximumAvailable", "restoreRate")
             left, size, rate = (number_in(str(status[name])) for name in names)
             if left is not None and size and rate:

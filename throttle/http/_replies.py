@@ -16,6 +16,7 @@ _LONGEST_HEADER = 2048
 _MOST_HEADERS = 500
 _MOST_VALUES = 16
 LONGEST_BODY = 65_536
+_TAIL = 8192  # of a longer one, where GraphQL puts its quota
 
 _BODIES = ("_content", "_body", "content", "http_body", "text")
 _COMMA = re.compile(r"(?<!day)(?<!mon|tue|wed|thu|fri|sat|sun),", re.IGNORECASE)
@@ -24,13 +25,14 @@ _COMMA = re.compile(r"(?<!day)(?<!mon|tue|wed|thu|fri|sat|sun),", re.IGNORECASE)
 class Reply:
     """Header names are in lower case. `body` is empty unless the client has read it already."""
 
-    def __init__(self, status: int, fields: Any, holder: object) -> None:
+    def __init__(self, status: int, fields: Any, holder: object, text: str | None = None) -> None:
         self.status = status
         self.headers: dict[str, list[str]] = {}
         self._holder = holder
+        self._text = text
         for name, value in islice(fields.items() if fields else (), _MOST_HEADERS):
-            if _may_matter(name) and len(text := str(value).strip()) <= _LONGEST_HEADER:
-                self.headers.setdefault(name.lower(), []).append(text)
+            if _may_matter(name) and len(line := str(value).strip()) <= _LONGEST_HEADER:
+                self.headers.setdefault(name.lower(), []).append(line)
 
     def values(self, name: str) -> list[str]:
         """Return a header's values, whether it was repeated or joined with commas."""
@@ -51,21 +53,37 @@ class Reply:
 
     @cached_property
     def body(self) -> str:
-        """The start of the body. Looking never reads from the network, so streams stay whole."""
+        """The body, or the two ends of a long one. Looking never reads from the network."""
+        if self._text is not None:
+            return self._text[:LONGEST_BODY]
         if isinstance(self._holder, dict):  # botocore's, which has been parsed
             return str(self._holder.get("Error", ""))[:LONGEST_BODY]
         found = getattr(self._holder, "__dict__", {})
         for body in (found.get(name) for name in _BODIES):
             if isinstance(body, (bytes, str)):
-                start = body[:LONGEST_BODY]
-                return start if isinstance(start, str) else start.decode("utf-8", "replace")
+                ends: Any = body[:LONGEST_BODY]
+                ends += body[max(LONGEST_BODY, len(body) - _TAIL) :]
+                return ends if isinstance(ends, str) else str(ends, "utf-8", "replace")
         return ""
+
+    @cached_property
+    def is_cached(self) -> bool:
+        """Whether the client's own cache gave it, so that the server was never asked."""
+        found = getattr(self._holder, "extensions", None)  # hishel's, for httpx
+        marks = found.get("caching", found) if isinstance(found, dict) else {}
+        return (
+            getattr(self._holder, "from_cache", None) is True  # requests-cache
+            or marks.get("from_cache", marks.get("hishel_from_cache")) is True
+            or self.first("x-hishel-from-cache").lower() == "true"
+        )
 
 
 def reply_in(outcome: Any) -> Reply | None:
     """Return the reply that `outcome` is or has."""
     for is_inner in (False, True):
         try:
+            if not is_inner and isinstance(outcome, Exception) and (reply := _from_grpc(outcome)):
+                return reply
             holder = outcome.response if is_inner else outcome
             for status, fields in _candidates(holder):
                 if isinstance(status, int) and (fields is None or hasattr(fields, "items")):
@@ -74,6 +92,21 @@ def reply_in(outcome: Any) -> Reply | None:
             if not isinstance(error, AttributeError):
                 raise_if_from_signal(error)
     return None
+
+
+def _from_grpc(error: Any) -> Reply | None:
+    """Return the HTTP reply that a gRPC error stands for, if it is RESOURCE_EXHAUSTED."""
+    if hasattr(error, "trailing_metadata"):
+        if error.code().name != "RESOURCE_EXHAUSTED":
+            return None
+        metadata = dict(map(tuple, error.trailing_metadata() or ()))
+        return Reply(429, metadata, error, error.details() or "")
+    # Google's SDKs wrap it in their own error, which over HTTP has a response instead.
+    is_exhausted = (
+        getattr(getattr(error, "grpc_status_code", None), "name", "") == "RESOURCE_EXHAUSTED"
+    )
+    is_grpc = is_exhausted and not hasattr(getattr(error, "response", None), "headers")
+    return Reply(429, None, error, str(error)) if is_grpc else None
 
 
 def _candidates(holder: Any) -> Iterator[tuple[object, Any]]:
@@ -88,4 +121,6 @@ def _candidates(holder: Any) -> Iterator[tuple[object, Any]]:
 
 @lru_cache(maxsize=1024)
 def _may_matter(name: str) -> bool:
-    return len(name) < 100 and bool(re.search("limit|retry|^date$|^age$|errortype", name.lower()))
+    return len(name) < 100 and bool(
+        re.search("limit|retry|^date$|^age$|errortype|from-cache", name.lower())
+    )

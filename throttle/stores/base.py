@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, Self
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Self
 
 from .._model.charges import Charges
-from .._model.operations import PAID, RETURNED, Finish, Operation, Receipt, Verdict
+from .._model.keys import check_hashable
+from .._model.operations import Operation, Receipt, Verdict
 from .._system.clock import ClockLike
 from .._system.sleepers import Sleeper
+from .record import Record
 
 _REDIS_SERVERS = ("redis", "rediss", "valkey", "valkeys")
 REDIS_SCHEMES = (*_REDIS_SERVERS, *(f"{scheme}+cluster" for scheme in _REDIS_SERVERS), "unix")
@@ -18,24 +21,34 @@ POSTGRES_SCHEMES = ("postgresql", "postgres")
 OnStoreError = Literal["raise", "allow", "local"]
 OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the store failed
 
-# An operation, and the account that it is for. Parts that go together are all takes, or none.
-Part = tuple["Accounts", Hashable, Operation]
+NEEDS_IO: Any = object()
+
+
+class Part(NamedTuple):
+    """An operation, and the account that it is for. Parts that go together are of one kind."""
+
+    accounts: Accounts
+    key: Hashable
+    operation: Operation
 
 
 class Accounts(ABC):
     """One limiter's accounts in a store."""
 
     clock: ClockLike | None  # what waits are timed by; None is the default clock
-    is_shared = False  # whether other processes use them, through I/O
-    is_held: Callable[[], bool]  # whether this thread is in the middle of changing them
+    record: Record
+    needs_io = False
 
     @abstractmethod
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
-        """Admit a call that has no end. Without `explain`, a refusal need not have its wait."""
+        """Admit a call that has no end, or give None if it must take the general way.
+
+        Without `explain`, a refusal need not have its wait.
+        """
 
     @abstractmethod
-    def apply(self, key: Hashable, operation: Operation) -> Any:
-        """Run one operation atomically, and return what it gives."""
+    def at_once(self, key: Hashable, operation: Operation) -> Any:
+        """Run one operation and return what it gives, or else do nothing and return `NEEDS_IO`."""
 
     @abstractmethod
     async def run(
@@ -54,12 +67,12 @@ class Accounts(ABC):
     def reset_all(self) -> None:
         """Reset every key."""
 
-    def free_slot(self, key: Hashable, slot_id: int) -> None:
-        """Give a slot back and do no more, without waiting."""
-        self.post([(self, key, Finish(0, PAID, RETURNED, slot_id))])
-
     def group_of(self, key: Hashable) -> Hashable:
         """Return what is equal for accounts that can be changed in one atomic step."""
+        return None
+
+    def fate_of(self, key: Hashable) -> Hashable:
+        """Return what is equal for accounts whose callers one outage makes raise, or None."""
         return None
 
     def issuer_of(self, receipt: Receipt) -> Accounts:
@@ -71,6 +84,14 @@ class Accounts(ABC):
 
     def unwatch(self, key: Hashable, sleeper: Sleeper) -> None:  # noqa: B027
         """Undo `watch`."""
+
+
+def in_groups(parts: Sequence[Part]) -> list[list[Part]]:
+    """Split operations into runs that a store can do in one atomic step."""
+    if len(parts) < 2:
+        return [list(parts)] if parts else []
+    runs = groupby(parts, lambda part: (type(part.operation), part.accounts.group_of(part.key)))
+    return [list(run) for _, run in runs]
 
 
 class Store(ABC):
@@ -114,13 +135,3 @@ def is_shared(store: Store | None) -> bool:
 def key_check_of(store: Store | None) -> Callable[[Hashable], None]:
     """Return a function that refuses a key which `store` cannot hold, without showing it."""
     return store._check_key if store and store._is_shared else check_hashable
-
-
-def check_hashable(key: Hashable) -> None:
-    """Refuse a key that a dict cannot hold, without showing it."""
-    try:
-        hash(key)
-    except TypeError:
-        raise TypeError(
-            f"the key is an unhashable {type(key).__name__}: use a str, an int or a tuple of them"
-        ) from None

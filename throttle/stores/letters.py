@@ -7,15 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._model import causes
 from .._model.checks import SECOND
 from .._model.errors import ThrottleError
 from .._model.operations import (
     CANCELLED,
+    LINE,
     PASSING_BY,
     Finish,
     Operation,
     Pause,
     Receipt,
+    Refusal,
     Renew,
     Take,
     undoing,
@@ -26,6 +29,8 @@ from .._system.sleepers import Sleeper
 from .._system.threads import Errands
 
 MEMORY = 120 * SECOND  # for which an account knows the letters that it must not run twice
+
+Outcomes = list[Sequence[Any] | Exception]  # for each letter: its answers, or its own failure
 
 
 class Address(NamedTuple):
@@ -61,6 +66,9 @@ class Letter:
     error: Exception | None = None
     is_done = is_abandoned = False
     sleeper: Sleeper | None = None
+    carrier = 0  # the thread of its own caller, if that carries it
+    on_answer: Callable[[Sequence[Any]], None] | None = None  # runs before its caller is woken
+    follow_ups: Sequence[Letter] = ()  # that the driver has made of its answers
     _doubted = 0.0
 
     def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
@@ -70,7 +78,7 @@ class Letter:
     @property
     def must_not_repeat(self) -> bool:
         return any(
-            type(each) is Finish and (each.changes or each.feedback or each.ending == CANCELLED)
+            type(each) is Finish and (each.changes or each.replies or each.ending == CANCELLED)
             for _, each in self.parts
         )
 
@@ -111,7 +119,10 @@ class Letter:
         age, (address, first) = int((now - self.written) * SECOND), self.parts[0]
         if isinstance(first, Pause):
             if first.length and not address.read_clock:
-                self.parts, self.written = [(address, Pause(max(0, first.length - age)))], now
+                self.parts, self.written = (
+                    [(address, Pause(max(0, first.length - age), first.reason))],
+                    now,
+                )
             return bool(address.read_clock or first.length is None or first.length > age)
         if self._doubted and (now - self._doubted) * SECOND > 0.8 * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.
@@ -120,8 +131,13 @@ class Letter:
 
     def answers_to_a_repeat(self) -> list[Any]:
         """Return what stands for the answers when the store has run it before."""
+        ask_again = Refusal(0, None, LINE, 0, causes.LINE)
         return [
-            (each.receipt.stamp, True) if isinstance(each, Finish) else None
+            (each.receipt.stamp, True)
+            if isinstance(each, Finish)
+            else None
+            if not isinstance(each, Take)
+            else ask_again
             for _, each in self.parts
         ]
 
@@ -142,6 +158,8 @@ class Driver(ABC):
 
     errors: tuple[type[Exception], ...]  # those that mean the store has failed
     timed_out: type[Exception] | None = None  # to raise, if its I/O can outlast the timeout
+    may_create = True  # a file or tables
+    depth = 1  # batches that may be on their way at once
     batch_size = 500  # With more callers, those of one batch run while the next is on its way.
 
     def __init__(self, timeout: float, lease: int) -> None:
@@ -162,20 +180,27 @@ class Driver(ABC):
         """Return the id of an account."""
 
     @abstractmethod
-    def run(self, batch: Sequence[Letter], sender: int) -> list[Sequence[Any] | Exception]:
-        """Run letters in order. Return the answers of each, or its own failure."""
+    def send(self, batch: Sequence[Letter], sender: int) -> Callable[[], Outcomes]:
+        """Have letters run in order. Return a function that waits for their outcomes."""
 
     @abstractmethod
     def collect_alerts(self) -> list[bytes]:
         """Return the accounts that have alerted this process since the last time."""
 
     @abstractmethod
-    def ids_under(self, name: str) -> Iterator[list[bytes]]:
-        """List a limiter's accounts, in pages that each take one round trip."""
+    def digests_under(self, name: str, start: str) -> Iterator[list[bytes]]:
+        """List a limiter's keys, or at least those whose digests `start` so, a round trip a page."""
 
     @abstractmethod
     def close(self) -> None:
         """Close the idle connections that are ours."""
+
+    def has_answer(self, patience: float) -> bool:
+        """Wait up to `patience` seconds for the oldest batch's answer, if `depth` is over 1."""
+        return True
+
+    def give_up(self) -> None:  # noqa: B027
+        """Stop waiting for the batches that are on their way."""
 
     def node_of(self, account_id: bytes) -> Hashable:
         """Return the server that has an account, as far as that is known without I/O."""

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 from .._model.errors import StoreUnavailable
+from .._model.operations import Operation
+from .._system.clock import real_seconds
 from .._system.locks import Guarded
+from .._system.process import raise_if_from_signal
 from .._system.sleepers import run_to_end
-from .letters import BadRecord, Driver, Letter
+from .letters import Address, BadRecord, Driver, Letter
 from .outbox import Outbox
 from .upkeep import Leases, Watcher
 
@@ -29,6 +34,7 @@ class Link(Guarded):
         self.outbox_for = partial(_outbox_for, driver, self._by_node)
         self.leases = Leases(driver.lease, partial(_post, driver, self._by_node))
         self.watcher = Watcher(driver)
+        self.records: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         weakref.finalize(self, driver.close).atexit = False
 
     def after_fork(self) -> None:
@@ -40,26 +46,37 @@ class Link(Guarded):
             outbox.flush()
         self.driver.close()
 
-    def ids_under(self, name: str) -> list[bytes]:
-        """List a limiter's accounts, a page at a time."""
-        ids: list[bytes] = []
-        pages, in_time = self.driver.ids_under(name), self.driver.new_runner()
-        while (page := in_time(partial(next, pages, None))) is not None:
-            ids += page
-        return ids
+    def digests_under(
+        self, name: str, start: str = "", most: float = math.inf, seconds: float = math.inf
+    ) -> tuple[list[bytes], bool]:
+        """List a limiter's keys, up to `most` or for so many `seconds`. Say whether that is all."""
+        found: list[bytes] = []
+        pages, in_time = self.driver.digests_under(name, start), self.driver.new_runner()
+        deadline = real_seconds() + seconds
+        try:
+            while (page := in_time(partial(next, pages, None))) is not None:
+                found += page
+                if len(found) > most or real_seconds() > deadline:
+                    return found[: int(min(most, len(found)))], False
+        except self.driver.errors as error:
+            raise_if_from_signal(error)
+            raise self.as_raised(error) from error
+        return found, True
 
-    def deliver_all(self, letters: list[Letter]) -> None:
-        """Send many letters, wait for them all, and raise the first one's error."""
-        last = {self.outbox_for(letter.parts[0][0].id): letter for letter in letters}
-        for letter in letters:
-            outbox = self.outbox_for(letter.parts[0][0].id)
-            if letter is last.get(outbox):
+    def run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
+        """Run many operations, each by itself. Return their answers, or raise the first error."""
+        letters = [Letter([part]) for part in parts]
+        outboxes = [self.outbox_for(address.id) for address, _ in parts]
+        last = dict(zip(outboxes, letters, strict=True))
+        for outbox, letter in zip(outboxes, letters, strict=True):
+            if letter is last[outbox]:
                 run_to_end(outbox.deliver(letter, is_async=False))
             else:
                 outbox.post(letter)
         for letter in letters:
             if letter.error:
-                raise letter.error
+                raise self.as_raised(letter.error)
+        return [letter.answers[0] for letter in letters]
 
     def as_raised(self, error: Exception) -> Exception:
         """Return what a caller is to get for a letter's error."""

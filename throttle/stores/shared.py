@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from .._model.checks import SECOND, Duration, duration
+from .._model.keys import digest_of
 from .._system.clock import ClockLike
 from .base import Accounts, OnFailure, OnStoreError, Store
-from .failover import SharedAccounts
-from .keys import digest_of
 from .letters import Driver
 from .link import Link
+from .shared_accounts import SharedAccounts
 
 _links: WeakValueDictionary[Hashable, Link] = WeakValueDictionary()
 
@@ -32,7 +32,7 @@ class SharedStore(Store):
         seconds = duration(timeout, "timeout", least=1000) / SECOND
         micros = duration(lease, "lease", least=1000)
         given = {**options, "timeout": seconds, "lease": micros / SECOND}
-        defaults = {**self._defaults, "timeout": 1, "lease": 600}
+        defaults = {**self._defaults, "timeout": 1, "lease": 60}
         self._target = target
         self._options: dict[str, Any] = {
             name: value for name, value in given.items() if value != defaults[name]
@@ -73,3 +73,10 @@ class SharedStore(Store):
 
     def _check_key(self, key: Hashable) -> None:
         digest_of(key)
+
+
+def reopened(store: SharedStore, **options: Any) -> tuple[SharedStore, Link]:
+    """Return the store at the same place with other options, and its link."""
+    make, _ = store.__reduce__()
+    other: SharedStore = make(**options)
+    return other, other._link

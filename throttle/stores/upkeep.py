@@ -12,6 +12,7 @@ from .._system.locks import Guarded
 from .._system.sleepers import Sleeper
 from .._system.threads import Worker
 from .letters import Address, Driver, Letter
+from .record import Record
 
 # Seconds.
 _CLOSE_WATCH = 0.02  # between looks for alerts
@@ -96,16 +97,18 @@ class Watcher(Guarded):
 
     def after_fork(self) -> None:
         self._sleepers: dict[bytes, set[Sleeper]] = {}
+        self._records: dict[bytes, Record] = {}
         self._in_time = self._driver.new_runner()
         self._closely_until = self._due = 0.0
         self._has_failed = False
 
-    def watch(self, account_id: bytes, sleeper: Sleeper, closely: bool) -> None:
-        """Wake `sleeper` at each alert from an account."""
+    def watch(self, account_id: bytes, sleeper: Sleeper, closely: bool, record: Record) -> None:
+        """Wake `sleeper` at each alert from an account, and keep its limiter's record fresh."""
         now = real_seconds()
         with self.lock:
             is_news = not self._sleepers or (closely and now > self._closely_until)
             self._sleepers.setdefault(account_id, set()).add(sleeper)
+            self._records[account_id] = record
             if closely:
                 self._closely_until = now + _CLOSE_WATCH_LASTS
             if is_news:
@@ -120,6 +123,7 @@ class Watcher(Guarded):
             sleepers.discard(sleeper)
             if not sleepers:
                 self._sleepers.pop(account_id, None)
+                self._records.pop(account_id, None)
 
     def _step(self) -> float | None:
         began, driver = real_seconds(), self._driver
@@ -127,6 +131,8 @@ class Watcher(Guarded):
             return None
         if began < self._due:
             return self._due - began
+        for record in set(self._records.copy().values()):
+            record.begin_reading(is_call=True)
         had_failed, alerted = self._has_failed, []
         try:
             alerted = self._in_time(driver.collect_alerts)

@@ -31,11 +31,11 @@ class SimulatedTime(WaitClock):
 
     def read(self) -> int:
         """Return the time."""
+        self._news += 1  # A caller has just run, so others may be about to.
         return self._micros
 
     def now(self) -> int:
-        self._news += 1  # A waiter has just run, so others may be about to.
-        return self._micros
+        return self.read()
 
     def move_by(self, micros: int) -> None:
         """Move the time."""

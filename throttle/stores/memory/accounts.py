@@ -11,15 +11,17 @@ from typing import Any, NoReturn, TypeGuard
 from ..._ledger.account import Account, take_together
 from ..._ledger.algorithms import METERS
 from ..._ledger.meter import Meter
-from ..._ledger.room import Host
+from ..._ledger.usage import Host
 from ..._model.charges import Charges
 from ..._model.checks import SECOND
 from ..._model.errors import LimiterRuleInvalidError
+from ..._model.keys import check_hashable
 from ..._model.operations import PAID, Operation, Peek, Refusal, Reset, Take, Verdict
 from ..._system.clock import ClockLike, Timeline
 from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
-from ..base import Accounts, OnFailure, OnStoreError, Part, Store, check_hashable
+from ..base import Accounts, OnFailure, OnStoreError, Part, Store
+from ..record import Record
 from .generations import Generations
 
 _MINUTE = 60 * SECOND
@@ -51,12 +53,18 @@ class MemoryStore(Store):
         raise TypeError("a MemoryStore cannot leave its process: use a SQLite or Redis store")
 
 
+class _MemoryAccount(Account):
+    __slots__ = ()
+
+    rate = False  # Never a call's rate, so that `take` passes it by as it would another meter.
+
+
 class Replayed:
     """A key whose time comes from its caller's timestamps."""
 
     __slots__ = ("record", "latest", "touched")
 
-    rate = False  # as on Account
+    rate = False  # as on _MemoryAccount
 
     def __init__(self, latest: int, touched: int) -> None:
         self.record: Meter | Account | None = None
@@ -65,7 +73,7 @@ class Replayed:
 
 
 # A key with one meter and nothing else is kept as that meter alone, which is smaller and faster.
-Record = Meter | Account | Replayed
+Kept = Meter | Account | Replayed
 
 _UNIX_TIME = Host()  # Timestamps are taken to be Unix time.
 
@@ -81,11 +89,12 @@ class MemoryAccounts(Accounts, Guarded):
     """Records by key. Once a period, calls take turns to sweep out those that have expired."""
 
     def __init__(self, clock: ClockLike | None) -> None:
-        Guarded.__init__(self)
+        Guarded.__init__(self, borrowed=True)
         self.clock = clock
+        self.record = Record(clock)
         self._timeline = Timeline(clock)
         self._host = _MemoryHost(self._timeline)
-        self._records: Generations[Record] = Generations()
+        self._records: Generations[Kept] = Generations()
         self._span = 0  # the longest window seen
         self._has_accounts = False
         self._sweep_at = self._next_period = self._newest = self._touched = _LONG_AGO
@@ -109,7 +118,7 @@ class MemoryAccounts(Accounts, Guarded):
             if meter is None or meter.rate is not rate:
                 meter = self._bare_meter(key, charges)
             if meter is not None:
-                read = time.monotonic_ns
+                read = time.perf_counter_ns
                 now = read() // 1000 if read is self._timeline.native else self._timeline.now()
                 verdict: Verdict = PAID
                 if not meter.take(rate, now, charges.amount):
@@ -122,7 +131,7 @@ class MemoryAccounts(Accounts, Guarded):
                 lock.release()
             except RuntimeError as error:  # An interrupt came before the lock did, or is this.
                 raise_if_from_signal(error)
-        return self.apply(key, Take(charges))  # type: ignore[no-any-return]
+        return self.at_once(key, Take(charges))  # type: ignore[no-any-return]
 
     def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
         """Decide at the caller's timestamp, or at the key's latest if that is later."""
@@ -151,11 +160,11 @@ class MemoryAccounts(Accounts, Guarded):
                 self._sweep(now)
             return verdict
 
-    def apply(self, key: Hashable, operation: Operation) -> Any:
+    def at_once(self, key: Hashable, operation: Operation) -> Any:
         with self.lock:
             account = found = self._records.recent.get(key)
-            if type(account) is Account:
-                read = time.monotonic_ns
+            if type(account) is _MemoryAccount:
+                read = time.perf_counter_ns
                 now = read() // 1000 if read is self._timeline.native else self._timeline.now()
                 account.advance(now)
             elif _is_plain(operation, account):
@@ -183,12 +192,6 @@ class MemoryAccounts(Accounts, Guarded):
     def post(self, parts: Sequence[Part]) -> None:
         apply_in_memory(parts)
 
-    def free_slot(self, key: Hashable, slot_id: int) -> None:
-        with self.lock:
-            account = self._records.recent.get(key) or self._find(key)
-            if type(account) is Account and account.slots:
-                account.slots.pop(slot_id)
-
     def reset_all(self) -> None:
         with self.lock:
             old, self._records = self._records, Generations()
@@ -197,7 +200,7 @@ class MemoryAccounts(Accounts, Guarded):
                     record.reset()
                     self._records.recent[key] = record
 
-    def _find(self, key: Hashable) -> Record | None:
+    def _find(self, key: Hashable) -> Kept | None:
         record = self._records.recent.get(key)
         if record is None:
             if self._records.is_crowded:
@@ -242,7 +245,7 @@ class MemoryAccounts(Accounts, Guarded):
         records.sweep(self._what_is_left, now)
         self._sweep_at = now if records.is_sweeping else self._next_period
 
-    def _what_is_left(self, record: Record, now: int) -> Record | None:
+    def _what_is_left(self, record: Kept, now: int) -> Kept | None:
         if isinstance(record, Replayed):
             expiry = record.record.expiry(record.latest) if record.record else record.latest
             behind = max(expiry, record.latest + self._span) <= self._newest
@@ -263,7 +266,7 @@ class Unlimited(MemoryAccounts):
     def take_at(self, key: Hashable, charges: Charges, timestamp: int) -> Verdict:
         return PAID
 
-    def apply(self, key: Hashable, operation: Operation) -> Any:
+    def at_once(self, key: Hashable, operation: Operation) -> Any:
         return Account(_UNIX_TIME).apply(operation, 0)
 
     def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
@@ -272,10 +275,10 @@ class Unlimited(MemoryAccounts):
 
 def apply_in_memory(parts: Sequence[Any]) -> list[Any]:
     """Run parts whose accounts are all in memory."""
-    if len(parts) == 1 or not isinstance(parts[0][2], Take):
-        return [accounts.apply(key, operation) for accounts, key, operation in parts]
+    if len(parts) == 1 or not isinstance(parts[0].operation, Take):
+        return [accounts.at_once(key, operation) for accounts, key, operation in parts]
     with ExitStack() as locks:
-        levels, in_order = [], sorted((part[0] for part in parts), key=attrgetter("serial"))
+        levels, in_order = [], sorted((part.accounts for part in parts), key=attrgetter("rank"))
         for accounts in in_order:
             locks.enter_context(accounts.lock)
         for accounts, key, take in parts:
@@ -292,18 +295,18 @@ def _refusal(meter: Meter, charges: Charges, now: int) -> Refusal:
     return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
 
 
-def _is_plain(operation: Operation, record: Record | None) -> TypeGuard[Take]:
+def _is_plain(operation: Operation, record: Kept | None) -> TypeGuard[Take]:
     """Say whether it is a take that the key's bare meter can decide."""
     if type(operation) is not Take or operation.call_id or operation.standing.ahead:
         return False
-    return record is not None and record.rate is operation.charges.sole
+    return record is not None and record.rate is operation.charges.sole  # type: ignore[union-attr]
 
 
 def _as_account(record: Meter | Account | None, host: Host, now: int) -> Account:
     if isinstance(record, Account):
         account = record
     else:
-        account = Account(host)
+        account = _MemoryAccount(host)
         if record is not None:
             account.meters[record.rate.id] = record
     account.advance(now)
@@ -315,7 +318,8 @@ def _compact(account: Account, now: int) -> Meter | Account | None:
     has_calls = (account.holds and account.holds.timers.count) or (
         account.slots and account.slots.count
     )
-    if has_calls or account.pause or account.learner or len(account.meters) > 1:
+    has_learned = account.scopes and account.scopes.timers.count
+    if has_calls or account.pause or has_learned or len(account.meters) > 1:
         return account
     meter = next(iter(account.meters.values()), None)
     return account if meter and account.epoch else meter

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import select
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import redis
@@ -19,57 +20,105 @@ from .driver import Call, RedisDriver
 from .script import SCRIPT, SHA
 
 
+class _Sent:
+    """Calls on their way. `replies` are set once they have been read."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.replies: list[Any] | None = None
+
+
 class DirectDriver(RedisDriver):
-    """Our own connections to one server. Nothing is sent twice without our knowing."""
+    """Our own connection to one server. Nothing is sent twice without our knowing."""
+
+    depth = 8
+    _is_stale: bool  # whether to connect again, once nothing is on its way
 
     def __init__(self, settings: dict[str, Any], prefix: str, timeout: float, lease: int) -> None:
         super().__init__(prefix, timeout, lease)
         self._pool = redis.ConnectionPool(**settings, retry=Retry(NoBackoff(), 0))
         self._client = redis.Redis(connection_pool=self._pool)
-        self._connection = self._new_connection()  # which also checks the settings
-        self._is_clean = True
+        self._begin_afresh()  # which also checks the settings
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._connection = self._new_connection()
+        self._begin_afresh()
 
-    def call(self, calls: Sequence[Call]) -> list[Any]:
+    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
         # Client methods would cost more than the script does, and add nothing that is needed.
-        connection = self._connection
-        # Until the end, a reply may be on its way.
-        was_clean, self._is_clean = self._is_clean, False
         try:
-            if not was_clean or _has_been_closed(connection):
-                connection.disconnect()
-                connection.connect()
+            if not self._unread and (self._is_stale or _has_been_closed(self._connection)):
+                self._connection.disconnect()
+                self._connection.connect()
+                self._is_stale = False
         except self.errors as error:
             vars(error)["was_unsent"] = True
             raise
-        connection.send_packed_command([b"".join(map(_packed, calls))], check_health=False)
-        replies = [_reply(connection.read_response) for _ in calls]
-        if NoScriptError in map(type, replies):
-            missed = [at for at, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
-            keys, arguments = calls[missed[0]]
-            connection.send_command("EVAL", SCRIPT, len(keys), *keys, *arguments)
-            connection.send_packed_command(
-                [b"".join(_packed(calls[at]) for at in missed[1:])], False
-            )
-            for at in missed:
-                replies[at] = _reply(connection.read_response)
-        self._is_clean = True
-        return replies
+        return partial(self._receive, self._send(calls, with_script=False))
+
+    def has_answer(self, patience: float) -> bool:
+        try:
+            return len(self._unread) < self._unclaimed or bool(self._connection.can_read(patience))
+        except self.errors:
+            self.give_up()
+            return True
+
+    def give_up(self) -> None:
+        self._unread.clear()
+        self._unclaimed, self._is_stale = 0, True
+
+    def reconnect(self) -> None:
+        self._is_stale = True
+        self._pool.disconnect(inuse_connections=False)
 
     def client(self) -> Any:
         return self._client
 
     def close(self) -> None:
-        if self._is_clean:  # Otherwise it is in use, or will be dropped before its next use.
-            connection, self._connection = self._connection, self._new_connection()
+        if not self._unclaimed:  # Otherwise it is in use.
+            connection = self._connection
+            self._begin_afresh()
             connection.disconnect()
         self._pool.disconnect(inuse_connections=False)
 
-    def _new_connection(self) -> Any:
-        return self._pool.connection_class(**self._pool.connection_kwargs)
+    def _begin_afresh(self) -> None:
+        self._connection: Any = self._pool.connection_class(**self._pool.connection_kwargs)
+        self._unread: deque[_Sent] = deque()
+        self.give_up()
+
+    def _send(self, calls: Sequence[Call], with_script: bool) -> _Sent:
+        commands = [_command(call, with_script and not at) for at, call in enumerate(calls)]
+        packed = self._connection.pack_commands(commands)
+        self._unread.append(sent := _Sent(calls))
+        self._unclaimed += 1
+        try:
+            self._connection.send_packed_command(packed, check_health=False)
+        except BaseException:
+            self.give_up()
+            raise
+        return sent
+
+    def _receive(self, sent: _Sent) -> list[Any]:
+        try:
+            while sent.replies is None:
+                if not self._unread:
+                    raise redis.TimeoutError(
+                        f"the connection was lost, or gave no answer in {self.timeout} s"
+                    )
+                first = self._unread[0]
+                first.replies = [_reply(self._connection.read_response) for _ in first.calls]
+                self._unread.popleft()
+        except BaseException:
+            self.give_up()
+            raise
+        self._unclaimed -= 1
+        replies = sent.replies
+        if NoScriptError in map(type, replies):
+            missed = [at for at, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
+            again = self._send([sent.calls[at] for at in missed], with_script=True)
+            for at, reply in zip(missed, self._receive(again), strict=True):
+                replies[at] = reply
+        return replies
 
 
 class ClientDriver(RedisDriver):
@@ -82,14 +131,20 @@ class ClientDriver(RedisDriver):
         super().__init__(prefix, timeout, lease)
         self._client = client
 
-    def call(self, calls: Sequence[Call]) -> list[Any]:
-        return self._on_server(self.client(), calls)
+    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+        return partial(self._run, calls)
+
+    def reconnect(self) -> None:
+        self._client.connection_pool.disconnect(inuse_connections=False)
 
     def client(self) -> Any:
         return self._client
 
     def close(self) -> None:
         pass
+
+    def _run(self, calls: Sequence[Call]) -> list[Any]:
+        return self._on_server(self.client(), calls)
 
     def _on_server(self, server: Any, calls: Sequence[Call]) -> list[Any]:
         def together() -> list[Any]:
@@ -133,11 +188,16 @@ class ClientDriver(RedisDriver):
 class ClusterDriver(ClientDriver):
     """Through a cluster client, which is made at first use if there are only `settings` for it."""
 
+    is_cluster = True
+
     def __init__(self, client_or_settings: Any, prefix: str, timeout: float, lease: int) -> None:
         self._settings = client_or_settings if isinstance(client_or_settings, dict) else None
         super().__init__(None if self._settings else client_or_settings, prefix, timeout, lease)
 
-    def call(self, calls: Sequence[Call]) -> list[Any]:
+    def reconnect(self) -> None:
+        pass  # The client follows the cluster's own word on who is primary.
+
+    def _run(self, calls: Sequence[Call]) -> list[Any]:
         client = self.client()
         replies: dict[int, Any] = {}
         by_node: dict[Hashable, list[int]] = {}
@@ -190,19 +250,9 @@ class ClusterDriver(ClientDriver):
 _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an AskError.
 
 
-def _packed(call: Call) -> bytes:
+def _command(call: Call, with_script: bool) -> tuple[object, ...]:
     keys, arguments = call
-    fields = keys + arguments
-    return _frame(len(keys), *map(len, fields)) % fields
-
-
-@lru_cache(maxsize=64)
-def _frame(keys: int, *lengths: int) -> bytes:
-    """Return the command, with a placeholder for each key and argument."""
-    known = (b"EVALSHA", SHA.encode(), b"%d" % keys)
-    head = b"".join(b"$%d\r\n%b\r\n" % (len(each), each) for each in known)
-    rest = b"".join(b"$%d\r\n%%b\r\n" % length for length in lengths)
-    return b"*%d\r\n%b%b" % (len(known) + len(lengths), head, rest)
+    return *((b"EVAL", SCRIPT) if with_script else (b"EVALSHA", SHA)), len(keys), *keys, *arguments
 
 
 def _reply(read: Callable[..., Any], *args: object) -> Any:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
+from binascii import unhexlify
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 import redis
-from redis.exceptions import RedisClusterException
+from redis.exceptions import ClusterCrossSlotError, MovedError, ReadOnlyError, RedisClusterException
 
 from ..._model.operations import PAID, Refusal, Take
 from ..._system.clock import wall_micros
 from ..._system.process import raise_if_from_signal
 from ..._system.threads import Worker
-from ..letters import Driver, Letter
+from ..letters import Driver, Letter, Outcomes
 from .wire import Request, answers_in, plain_request
 
 # Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
 _KEY_LAYOUT = "v1"
 _ALERTS_TTL = 60_000  # milliseconds
 _LISTING = 1000
+_A_CLUSTER = "the server is part of a cluster: use redis+cluster:// or a RedisCluster client"
 
 Call = tuple[tuple[bytes, ...], tuple[bytes, ...]]  # the keys and the arguments
 
@@ -33,6 +35,7 @@ class RedisDriver(Driver):
     """The part of a Redis store that does not depend on the way to the server."""
 
     errors = (redis.RedisError, RedisClusterException, OSError)
+    is_cluster = False
     may_repeat = False  # whether a request can be sent twice without our knowing
 
     def __init__(self, prefix: str, timeout: float, lease: int) -> None:
@@ -49,19 +52,23 @@ class RedisDriver(Driver):
         )
 
     @abstractmethod
-    def call(self, calls: Sequence[Call]) -> list[Any]:
-        """Run the script for each call. Return each one's reply, or its error."""
+    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+        """Have the script run for each call. Return what waits for their replies or errors."""
 
     @abstractmethod
     def client(self) -> Any:
         """Return a redis-py client."""
 
+    @abstractmethod
+    def reconnect(self) -> None:
+        """Leave a server that has become a replica. Its address may lead to the primary by now."""
+
     def id_of(self, name: str, digest: bytes) -> bytes:
         return b"%b{%b}" % (_stem(self._prefix, name), digest.hex().encode())
 
-    def run(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> list[Any]:
+    def send(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> Callable[[], Outcomes]:
         if len(batch) == 1 and not self.may_repeat and (take := batch[0].plain_take()):
-            return [self._run_plain(batch[0], take, sender)]
+            return self._send_plain(batch[0], take, sender)
         outcomes: dict[Letter, Any] = {}
         requests: dict[bytes, Request] = {}
         # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
@@ -78,34 +85,41 @@ class RedisDriver(Driver):
         sent = [each for each in requests.values() if each.letters]
         head = self._head % (self.owner, sender)
         calls = [(tuple(each.keys), (each.encode(head),)) for each in sent]
-        replies = self.call(calls) if calls else []
-        again: list[Letter] = []
-        for request, reply in zip(sent, replies, strict=True):
-            reply = reply if isinstance(reply, Exception) else json.loads(reply)
-            if isinstance(reply, int) and tries > 1:  # The server's clock is not where we thought.
-                self._skew = reply - wall_micros()
-                again += request.letters
-            elif isinstance(reply, list):
-                outcomes |= zip(request.letters, request.read(self._open(reply)), strict=True)
-            else:
-                too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
-                failure = too_slow if isinstance(reply, int) else reply
-                outcomes |= dict.fromkeys(request.letters, failure)
-        if again:
-            outcomes |= zip(again, self.run(again, sender, tries - 1), strict=True)
-        return [outcomes[letter] for letter in batch]
+        replies = self.call(calls) if calls else list
+
+        def receive() -> Outcomes:
+            again: list[Letter] = []
+            for request, reply in zip(sent, replies(), strict=True):
+                reply = (
+                    self._explained(reply) if isinstance(reply, Exception) else json.loads(reply)
+                )
+                if isinstance(reply, int) and tries > 1:  # The server's clock is not as we thought.
+                    self._skew = reply - wall_micros()
+                    again += request.letters
+                elif isinstance(reply, list):
+                    found = request.read(self._open(reply, request))
+                    outcomes.update(zip(request.letters, found, strict=True))
+                else:
+                    too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
+                    failure = too_slow if isinstance(reply, int) else reply
+                    outcomes.update(dict.fromkeys(request.letters, failure))
+            if again:
+                outcomes.update(zip(again, self.send(again, sender, tries - 1)(), strict=True))
+            return [outcomes[letter] for letter in batch]
+
+        return receive
 
     def collect_alerts(self) -> list[bytes]:
         found = self.client().spop(f"{self._inboxes}{self.owner}", _LISTING * 10)
         return [_as_bytes(key) for key in found or ()]
 
-    def ids_under(self, name: str) -> Iterator[list[bytes]]:
+    def digests_under(self, name: str, start: str) -> Iterator[list[bytes]]:
         for server in self.servers():
             cursor = None
             while cursor != 0:
-                pattern = _stem(self._prefix, name) + b"{*}"
+                pattern = _stem(self._prefix, name) + b"{%b*}" % start.encode()
                 cursor, keys = server.scan(cursor or 0, match=pattern, count=_LISTING)
-                yield [_as_bytes(key) for key in keys]
+                yield [unhexlify(_as_bytes(key).rpartition(b"{")[2][:-1]) for key in keys]
 
     def servers(self) -> list[Any]:
         """Return a client for each server that has keys."""
@@ -115,24 +129,40 @@ class RedisDriver(Driver):
         is_refused = isinstance(error, (redis.ResponseError, redis.AuthenticationError))
         return not (is_refused or vars(error).get("was_unsent"))
 
-    def _run_plain(self, letter: Letter, take: Take, sender: int) -> Any:
+    def _send_plain(self, letter: Letter, take: Take, sender: int) -> Callable[[], Outcomes]:
         address, (frame, shortcut) = letter.parts[0][0], plain_request(take.charges)
         now = b"%d" % address.read_clock() if address.read_clock else b"false"
         request = frame % (self._head % (self.owner, sender), letter.serial, now, take.rules_age)
         arguments = (request, shortcut, now) if address.read_clock else (request, shortcut)
-        (reply,) = self.call([((address.id,), arguments)])
-        if type(reply) is int:
-            return (Refusal(reply, take.charges.items[0][0]) if reply else PAID,)
-        if isinstance(reply, Exception):
-            return reply
-        return answers_in(letter, self._open(json.loads(reply))[0])
+        replies = self.call([((address.id,), arguments)])
 
-    def _open(self, reply: list[Any]) -> list[Any]:
-        """Pass on the alerts in a reply, and return its outcomes."""
-        if reply[0]:
-            self._undelivered += reply[0]
+        def receive() -> Outcomes:
+            (reply,) = replies()
+            if type(reply) is int:
+                return [(Refusal(reply, take.charges.items[0][0]) if reply else PAID,)]
+            if isinstance(reply, Exception):
+                return [self._explained(reply)]
+            return [answers_in(letter, self._open(json.loads(reply), None)[0])]
+
+        return receive
+
+    def _open(self, reply: list[Any], request: Request | None) -> list[Any]:
+        """Pass on the alerts in a reply, fold what it asks for, and return its outcomes."""
+        alerts, to_fold, *outcomes = reply
+        if alerts:
+            self._undelivered += alerts
             self._relay.wake()
-        return reply[1:]
+        if to_fold and request:
+            request.publish(to_fold)
+        return outcomes
+
+    def _explained(self, error: Exception) -> Exception:
+        """Return a server's error, with the mend if it is one that is known."""
+        if isinstance(error, ReadOnlyError):
+            self.reconnect()
+        elif isinstance(error, (ClusterCrossSlotError, MovedError)) and not self.is_cluster:
+            return redis.ResponseError(_A_CLUSTER)
+        return error
 
     def _deliver_alerts(self) -> None:
         """Tell the processes whose inboxes the script could not reach."""

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 _PARTS = (
     *("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket", "shortcut"),
-    *("timers", "holds", "tickets", "belief", "pacer", "learner", "room", "account"),
+    *("timers", "holds", "tickets", "allowance", "scopes", "usage", "account"),
     *("codec", "main"),
 )
 

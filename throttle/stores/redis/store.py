@@ -35,7 +35,7 @@ class RedisStore(SharedStore):
         *,
         prefix: str = "throttle",
         timeout: Duration = 1,
-        lease: Duration = 600,
+        lease: Duration = 60,
     ) -> None:
         from .urls import shown_safely  # Only now is the extra needed.
 

@@ -5,41 +5,36 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from redis import ResponseError
 
-from ..._ledger.learner import LONGEST_NAME, MOST_BELIEFS
 from ..._model.charges import Charges, Rate
 from ..._model.checks import SECOND
-from ..._model.feedback import Feedback, Quota
 from ..._model.operations import (
     PAID,
     PASSING_BY,
     UNTIL_RENEWED,
+    Departure,
     Finish,
+    Note,
     Operation,
     Pause,
     Peek,
+    Publish,
     Receipt,
     Refusal,
     Renew,
+    Reply,
+    Reset,
     Snapshot,
-    Standing,
     Take,
 )
-from ..._model.results import Learned
 from ..._system.clock import wall_micros
 from ..letters import BadRecord, Letter
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
-
-_ASKED = attrgetter(
-    *(name for name in Take.__slots__ if name not in ("call_id", "standing")),
-    *(f"standing.{name}" for name in Standing.__slots__),
-)
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
 
@@ -56,15 +51,9 @@ class Request:
         self._times: dict[bytes, int | None] = {}
         self._charges: dict[bytes, int] = {}
         self._encoded: list[bytes] = []
-        self._alike: set[Letter] = set()  # those that are like the one before
 
     def add(self, letter: Letter) -> None:
         """Add a letter. If its limiter's clock fails, it is left out."""
-        if self.letters and (call_id := _call_id_if_alike(self.letters[-1], letter)):
-            self._encoded.append(b"[%d,%d]" % (letter.serial, call_id))
-            self._alike.add(letter)
-            self.letters.append(letter)
-            return
         parts = []
         for address, operation in letter.parts:
             if address.id not in self._times:
@@ -85,11 +74,16 @@ class Request:
 
     def read(self, outcomes: Sequence[Any]) -> list[Any]:
         """Return the answers to each letter, or its error."""
-        answers: list[Any] = []
-        for at, (letter, outcome) in enumerate(zip(self.letters, outcomes, strict=True)):
-            is_same = letter in self._alike and outcome == outcomes[at - 1]
-            answers.append(answers[-1] if is_same else answers_in(letter, outcome))
-        return answers
+        return [answers_in(*pair) for pair in zip(self.letters, outcomes, strict=True)]
+
+    def publish(self, to_fold: Sequence[Any]) -> None:
+        """Fold the scopes that the script asks for, and have the results follow at once."""
+        from .folding import publication  # Only those who learn pay to load it.
+
+        addresses = {self.keys[to.id]: to for letter in self.letters for to, _ in letter.parts}
+        self.letters[-1].follow_ups = [
+            Letter([(addresses[key], publication(number, scope))]) for key, number, scope in to_fold
+        ]
 
     def _operation(self, operation: Operation, now: int | None) -> bytes:
         if type(operation) is Take:
@@ -100,38 +94,51 @@ class Request:
             receipt = operation.receipt
             return _items(
                 "finish",
-                *(operation.call_id, receipt.stamp, receipt.epoch, receipt.departure or False),
+                *(operation.call_id, receipt.stamp, receipt.epoch),
                 *(operation.ending, operation.slot_id),
                 [(self._rate(rate, now, 0), change) for rate, change in operation.changes],
-                _feedback(operation.feedback) if operation.feedback else False,
+                operation.replies and _replies(operation.replies),
             )
         if type(operation) is Renew:
             return _items("renew", operation.call_id, _or_false(operation.hold))
         if type(operation) is Pause:
-            return _items("pause", _or_false(operation.length))
-        return b'"reset"'
+            return _items("pause", _or_false(operation.length), operation.reason)
+        if type(operation) is Reset:
+            return _items("reset", operation.frees_slots)
+        if type(operation) is Note:
+            changes = {field: change or False for field, change in operation.changes.items()}
+            return _items("note", changes, dict.fromkeys(operation.wanted or (), True) or False)
+        assert type(operation) is Publish
+        return _items("publish", *operation)
 
     def _take(self, take: Take, now: int | None) -> bytes:
         charges, standing = take.charges, take.standing
-        wire = charges.wire
-        if wire is None:
-            hold = self._lease if take.hold == UNTIL_RENEWED else take.hold
-            items = [
-                (amount, rule.unit, *[self._rate(rate, now, hold) for rate in rates if rate])
-                for rule, *rates, amount in charges.items
-            ]
-            wire = _encode([charges.costs, charges.exempt, charges.learns, items]).encode()
-            charges.wire = None if charges.calendars else wire
+        hold = self._lease if take.hold == UNTIL_RENEWED else take.hold
+        wire = self.encoded(charges, now, hold) if charges.calendars else _encoded(charges)
         number = self._charges.setdefault(wire, len(self._charges) + 1)
-        if not (take.call_id or take.rules_age) and standing is PASSING_BY:
+        if not (take.call_id or take.rules_age) and standing is PASSING_BY and not charges.learns:
             return b"%d" % number
-        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d" % (
+        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%b,[%b]" % (
             *(number, take.call_id, take.hold, take.max_in_flight),
             *(_BOOLS[take.refundable], _BOOLS[take.reports], take.rules_age),
             *(standing.role, standing.priority, standing.waited),
             _encode(standing.ahead).encode() if standing.ahead else b"false",
-            standing.slots_ahead,
+            *(standing.slots_ahead, _BOOLS[take.is_patient]),
+            b",".join([b"%d" % scope for scope in take.scopes]),
         )
+
+    def encoded(self, charges: Charges, now: int | None, hold: int) -> bytes:
+        """Return charges as JSON."""
+        items = [
+            (amount, rule.unit, *[self._rate(rate, now, hold) for rate in rates if rate])
+            for rule, *rates, amount in charges.items
+        ]
+        learns: object = False
+        if charges.learns:
+            from .folding import first_gates
+
+            learns = first_gates()
+        return _encode([charges.costs, charges.exempt, learns, items]).encode()
 
     def _rate(self, rate: Rate, now: int | None, hold: int) -> list[Any]:
         fields: list[Any] = [rate.id, rate.algorithm, rate.window, rate.count, rate.size]
@@ -142,13 +149,10 @@ class Request:
         return fields
 
 
-def _call_id_if_alike(earlier: Letter, letter: Letter) -> int:
-    """Return the id of a take that differs in nothing else from an earlier one, or 0."""
-    (address, take), (earlier_address, model) = letter.parts[0], earlier.parts[0]
-    is_comparable = type(take) is type(model) is Take and address is earlier_address
-    if is_comparable and len(letter.parts) == len(earlier.parts) == 1:
-        return take.call_id if _ASKED(take) == _ASKED(model) else 0  # type: ignore[union-attr]
-    return 0
+@lru_cache(maxsize=256)
+def _encoded(charges: Charges) -> bytes:
+    """Return charges that have no calendar, and so are the same at any time."""
+    return Request(0, 0).encoded(charges, None, 0)
 
 
 @lru_cache(maxsize=256)
@@ -182,13 +186,10 @@ def _or_false(value: object) -> object:
     return False if value is None else value  # A null would be true to Lua.
 
 
-def _feedback(feedback: Feedback) -> list[Any]:
-    quotas = [
-        {name: _or_false(value) for name, value in vars(quota).items()}
-        | {"name": quota.name[:LONGEST_NAME], "unit": quota.unit[:LONGEST_NAME]}
-        for quota in feedback.quotas[:MOST_BELIEFS]
-    ]
-    return [feedback.refused, _or_false(feedback.retry_after), quotas]
+def _replies(replies: Sequence[Reply]) -> list[Any]:
+    from .folding import reply_to_send
+
+    return [*map(reply_to_send, replies)]
 
 
 def answers_in(letter: Letter, outcome: list[Any] | str | None) -> Sequence[Any] | Exception:
@@ -206,23 +207,24 @@ def _answer(operation: Operation, answer: Any) -> Any:
             return PAID
         if not answer[0]:
             return _refusal(operation.charges, *answer[1:])
-        _, stamp, epoch, departure, *roles = answer
+        _, stamp, epoch, departures, *roles = answer
         paying = zip(operation.charges.items, roles, strict=True)
         payers: list[Any] = [item[role - 2] for item, role in paying]
-        return Receipt(payers, stamp, epoch, departure or None)
+        return Receipt(payers, stamp, epoch, [Departure(*each) for each in departures or ()])
     if type(operation) is Peek:
-        refusal, usage, in_flight, paused_for, learned = answer
-        return Snapshot(
-            _refusal(operation.take.charges, *refusal) if refusal else None,
-            usage,
-            in_flight,
-            paused_for,
-            Learned(tuple(Quota(**each) for each in learned[0]), learned[1] or None)
-            if learned
-            else None,
-        )
-    return answer
+        refusal, usage, in_flight, paused_for, scopes, meters, now = answer
+        refusal = _refusal(operation.take.charges, *refusal) if refusal else None
+        snapshot = Snapshot(refusal, usage, in_flight, paused_for, meters)
+        if scopes:
+            from ..._ledger.scopes import add_report
+            from .folding import folded
+
+            add_report(snapshot, [*map(folded, scopes)], operation, now)
+        return snapshot
+    return answer or {} if type(operation) is Note else answer
 
 
-def _refusal(charges: Charges, wait: int, blamed: int, blocker: int, recheck: int) -> Refusal:
-    return Refusal(wait, charges.items[blamed - 1][0] if blamed else None, blocker, recheck)
+def _refusal(charges: Charges, wait: int, blamed: int, *rest: Any) -> Refusal:
+    refusal = Refusal(wait, charges.items[blamed - 1][0] if blamed else None, *rest[:-1])
+    refusal.hint = rest[-1]
+    return refusal

@@ -5,23 +5,35 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..._ledger.account import take_together
-from ..._model.operations import PAID, Finish, Peek, Renew, Take
+from ..._model.operations import Finish, Note, Peek, Take, timers_named_by
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
-from ..letters import MEMORY, Address, BadRecord, Driver, Letter
-from .rows import Rows, take_from_bare_meter
-from .transaction import StoredAccount, Transaction, Writes
+from ..letters import MEMORY, Address, BadRecord, Driver, Letter, Outcomes
+from .parts import NotRead, Parts
+from .rows import Rows
+from .transaction import Transaction, Writes
 
 T = TypeVar("T")
-Opened = tuple[Rows, int, str]  # an account, its time, and the name of its clock
 
 _BATCHES_PER_SWEEP = 16
 _SWEEP = 32  # accounts, and one more for each that has been stored since the last sweep
 _LISTING = 1000
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what a corrupt row raises
+
+
+class Opened(NamedTuple):
+    """An account and its time. `clock` is the limiter's name if only that can tell the time."""
+
+    rows: Rows
+    now: int
+    clock: str
+
+
+class _BadClock(Exception):
+    """Carries the error of a limiter's own clock."""
 
 
 class Progress:
@@ -43,6 +55,7 @@ class SqlDriver(Driver):
     """The part of a SQL store that does not depend on the database."""
 
     batch_size = 250
+    parts = Parts
     corrupt: Callable[[str], Exception]  # the database's own error for it
 
     def __init__(self, timeout: float, lease: int) -> None:
@@ -56,8 +69,8 @@ class SqlDriver(Driver):
     def id_of(self, name: str, digest: bytes) -> bytes:
         return b"%b\0%b" % (name.encode(), digest)
 
-    def run(self, batch: Sequence[Letter], sender: int) -> list[Sequence[Any] | Exception]:
-        return self.transact(partial(self._run, batch, sender))
+    def send(self, batch: Sequence[Letter], sender: int) -> Callable[[], Outcomes]:
+        return partial(self.transact, partial(self._run, batch, sender))
 
     def collect_alerts(self) -> list[bytes]:
         statement = "SELECT account FROM {parts} WHERE kind = 'alert' AND number = ? LIMIT ?"
@@ -73,78 +86,77 @@ class SqlDriver(Driver):
             self.transact(forget)
         return ids
 
-    def ids_under(self, name: str) -> Iterator[list[bytes]]:
+    def digests_under(self, name: str, start: str) -> Iterator[list[bytes]]:
         statement = "SELECT id FROM {t} WHERE id > ? AND id < ? ORDER BY id LIMIT ?"
-        values = [self.id_of(name, b""), name.encode() + b"\1", _LISTING]
+        stem, first = self.id_of(name, b""), bytes.fromhex(start[: len(start) // 2 * 2])
+        values = [
+            stem + first[:-1],
+            stem + first + b"\xff" * 17 if first else name.encode() + b"\1",
+            _LISTING,
+        ]
         while rows := self.transact(lambda sql: sql.read(statement, values), False):
-            yield [row[0] for row in rows]
+            yield [row[0][len(stem) :] for row in rows]
             values[0] = rows[-1][0]
 
-    def _run(
-        self, batch: Sequence[Letter], sender: int, sql: Transaction
-    ) -> list[Sequence[Any] | Exception]:
-        wanted: dict[bytes, list[int]] = {}
+    def _run(self, batch: Sequence[Letter], sender: int, sql: Transaction) -> Outcomes:
+        wanted: dict[bytes, set[int]] = {}
         for letter in batch:
             for address, operation in letter.parts:
-                call_ids = wanted.setdefault(address.id, [])
-                if isinstance(operation, (Finish, Renew)):
-                    call_ids.append(operation.call_id)
+                wanted.setdefault(address.id, {sender}).update(timers_named_by(operation))
         found, store_time = sql.lock(list(wanted))
-        times: dict[bytes, int] = {}
-        writes = Writes()
-        if found and len(batch) == 1 and (take := batch[0].plain_take()):
-            to = batch[0].parts[0][0]
-            now = times[to.id] = to.read_clock() if to.read_clock else store_time
-            try:
-                verdict = take_from_bare_meter(
-                    sql, found[0], take.charges, _clock_of(to), now, writes
-                )
-            except _DAMAGE as error:
-                return [self._damaged(error)]
-            if verdict:
-                self._commit(sql, writes, {_clock_of(to): now} if verdict is PAID else {})
-                return [(verdict,)]
+        stored, parts = {row[0]: row for row in found}, self.parts(sql)
+        times: dict[bytes, int | Exception] = {}
+        for to in (to for letter in batch for to, _ in letter.parts if to.id not in times):
+            times[to.id] = _time_of(to, store_time)
 
-        stored = {row[0]: row for row in found}
+        def open_account(to: Address) -> Opened:
+            if isinstance(now := times[to.id], Exception):
+                raise _BadClock from now
+            rows = Rows(parts, to.id, stored.get(to.id), self.owner, self.lease, now, wanted[to.id])
+            if rows.written_at is not None and now < rows.written_at:
+                rows.account.rewind(now)
+            rows.account.advance(now)
+            rows.account.drop_spent_meters(now)
+            return Opened(rows, now, to.name if to.read_clock else "")
+
+        while (done := self._try_batch(batch, sender, open_account)) is None:
+            parts.catch_up()
+        outcomes, writes, changed = done
+        self._stored += len(changed)
+        self._commit(sql, writes, {each.clock: each.now for each in changed})
+        return outcomes
+
+    def _try_batch(
+        self, batch: Sequence[Letter], sender: int, open_account: Callable[[Address], Opened]
+    ) -> tuple[Outcomes, Writes, list[Opened]] | None:
+        """Work a batch out. If rows are lacking, go on to find which others are, and return None."""
         opened: dict[bytes, Opened] = {}
-        outcomes: list[Sequence[Any] | Exception] = []
+        lacking: set[bytes] = set()
+        outcomes: Outcomes = []
         for letter in batch:
             try:
                 for to, _ in letter.parts:
-                    if to.id not in times:
-                        times[to.id] = to.read_clock() if to.read_clock else store_time
-            except Exception as error:  # A bad clock or row is the failure of one letter alone.
-                raise_if_from_signal(error)
-                outcomes.append(error)
-                continue
-            try:
-                for to, _ in letter.parts:
-                    if to.id not in opened:
-                        opened[to.id] = self._open(sql, to, stored.get(to.id), times[to.id], wanted)
-                outcomes.append(_answer(letter, sender, [opened[to.id] for to, _ in letter.parts]))
+                    if to.id not in opened and to.id not in lacking:
+                        opened[to.id] = open_account(to)
+                if lacking.isdisjoint(to.id for to, _ in letter.parts):
+                    outcomes.append(
+                        _answer(letter, sender, [opened[to.id] for to, _ in letter.parts])
+                    )
+            except NotRead:
+                lacking.update(to.id for to, _ in letter.parts)
+            except _BadClock as error:  # A bad clock or row is the failure of one letter alone.
+                outcomes.append(error.__cause__)  # type: ignore[arg-type]
             except _DAMAGE as error:
                 outcomes.append(self._damaged(error))
-        changed = [each for each in opened.values() if each[0].account.changed]
-        for rows, now, clock in changed:
-            rows.save(clock, now, writes)
-        self._stored += len(changed)
-        self._commit(sql, writes, {clock: now for _, now, clock in changed})
-        return outcomes
-
-    def _open(
-        self,
-        sql: Transaction,
-        address: Address,
-        stored: StoredAccount | None,
-        now: int,
-        wanted: dict[bytes, list[int]],
-    ) -> Opened:
-        rows = Rows(sql, address.id, stored, self.owner, self.lease, wanted[address.id])
-        if rows.written_at is not None and now < rows.written_at:
-            rows.account.rewind(now)
-        rows.account.advance(now)
-        rows.account.drop_spent_meters(now)
-        return rows, now, _clock_of(address)
+        writes, changed = Writes(), []
+        for account_id, each in opened.items():
+            if each.rows.account.changed and account_id not in lacking:
+                changed.append(each)
+                try:
+                    each.rows.save(each.clock, each.now, writes)
+                except NotRead:
+                    lacking.add(account_id)
+        return None if lacking else (outcomes, writes, changed)
 
     def _damaged(self, error: Exception) -> BadRecord:
         raise_if_from_signal(error)
@@ -163,14 +175,19 @@ class SqlDriver(Driver):
         self._batches += bool(clocks)
 
 
-def _clock_of(address: Address) -> str:
-    # Any limiter can tell when the store's own clock has expired a row, but not another's.
-    return address.name if address.read_clock else ""
+def _time_of(address: Address, store_time: int) -> int | Exception:
+    try:
+        return address.read_clock() if address.read_clock else store_time
+    except Exception as error:
+        raise_if_from_signal(error)
+        return error
 
 
 def _answer(letter: Letter, sender: int, levels: list[Opened]) -> Sequence[Any]:
     first = letter.parts[0][1]
-    if type(first) is not Peek and _is_repeat(letter, sender, *levels[0][:2]):
+    if type(first) not in (Peek, Note) and _is_repeat(
+        letter, sender, levels[0].rows, levels[0].now
+    ):
         return letter.answers_to_a_repeat()
     steps: list[Any] = [
         (rows.account, operation, now)
@@ -187,8 +204,7 @@ def _is_repeat(letter: Letter, sender: int, rows: Rows, now: int) -> bool:
     if not (must_note or rows.has("sender")):
         return False
     senders = rows.timers("sender")
-    while senders.pop_ended(now):
-        pass
+    senders.drop_ended(now)
     latest = senders.get(sender)
     if latest and latest[3] >= letter.serial:
         return True

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from ..._ledger.codec import Logs
 from ..._ledger.sliding_window import WIDTH
-from .transaction import Transaction, Writes, to_json
+from .parts import Parts
+from .transaction import Writes, to_json
 
 PAGE = 12 * WIDTH  # items
-_READ = "SELECT number, data FROM {parts} WHERE account = ? AND kind = ? AND number BETWEEN ? AND ?"
 
 
 class PagedLog:
@@ -86,12 +86,11 @@ class PagedLog:
 class PagedLogs(Logs):
     """One account's logs. Each page is a row."""
 
-    def __init__(self, transaction: Transaction, account_id: bytes) -> None:
-        self._transaction = transaction
+    def __init__(self, parts: Parts, account_id: bytes) -> None:
+        self._parts = parts
         self._id = account_id
         self._had: dict[str, range] = {}
         self._kept: dict[str, PagedLog] = {}
-        self._texts: dict[tuple[str, int], str] = {}
 
     def dump(self, rate_id: str, log: Any) -> Any:
         if type(log) is list:
@@ -112,6 +111,10 @@ class PagedLogs(Logs):
         self._had[rate_id] = log.pages_in_use()
         return log
 
+    def paged(self) -> list[str]:
+        """Return the rates whose logs have pages."""
+        return [rate_id for rate_id, pages in self._had.items() if pages]
+
     def save(self, writes: Writes) -> None:
         """Store the pages of the logs that were dumped, and delete all others."""
         for rate_id, had in self._had.items():
@@ -126,10 +129,5 @@ class PagedLogs(Logs):
                     writes.put_part(self._id, rate_id, number, None, to_json(items))
 
     def _read(self, rate_id: str, number: int) -> list[int]:
-        if (rate_id, number) not in self._texts:
-            around = self._transaction.pages_around
-            values = (self._id, rate_id, number - around, number + around)
-            for found, text in self._transaction.read(_READ, values):
-                self._texts[rate_id, found] = text
-        items: list[int] = json.loads(self._texts[rate_id, number])
+        items: list[int] = json.loads(self._parts.page(self._id, rate_id, number))
         return items

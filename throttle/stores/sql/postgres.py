@@ -15,6 +15,7 @@ from ..._system.process import raise_if_from_signal
 from ..._system.threads import Errands
 from ..base import POSTGRES_SCHEMES
 from .driver import Progress, SqlDriver
+from .parts import PartsInBulk
 from .transaction import SCHEMA, Transaction
 
 try:
@@ -80,6 +81,7 @@ class PostgresDriver(SqlDriver):
 
     errors = (psycopg.Error, OSError)
     corrupt = psycopg.DataError
+    parts = PartsInBulk
 
     def __init__(self, url_or_pool: Any, table: str, timeout: float, lease: int) -> None:
         super().__init__(timeout, lease)
@@ -178,15 +180,28 @@ class PostgresDriver(SqlDriver):
 
     def _connect(self) -> None:
         source = self._source
-        url, options = (source, {}) if isinstance(source, str) else (source.conninfo, source.kwargs)
-        ours = {"client_encoding": "utf8", "connect_timeout": math.ceil(self.timeout)}
-        self._idle.append(psycopg.connect(url, **(options or {}) | ours))
+        ours: Any = {"client_encoding": "utf8", "connect_timeout": math.ceil(self.timeout)}
+        if isinstance(source, str):
+            self._idle.append(psycopg.connect(source, **ours))
+            return
+        # After a fork, connect as the user's pool would.
+        url, options = (
+            each() if callable(each) else each for each in (source.conninfo, source.kwargs)
+        )
+        connection = source.connection_class.connect(url, **(options or {}) | ours)
+        if configure := vars(source)["_configure"]:
+            configure(connection)
+        self._idle.append(connection)
 
     def _prepare(self, sql: PostgresTransaction) -> None:
         """Make the tables, unless they are there."""
         name = [spelt("{t}", self._table)]
         schema = [*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'"]
         if not (found := sql.read(_LOOK, name)):
+            if not self.may_create:
+                raise psycopg.ProgrammingError(
+                    f"there is no table {name[0]}: no limiter has used it"
+                )
             sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()])
             sql.write("SELECT pg_advisory_xact_lock(?::bigint)", [(crc32(name[0].encode()),)])
             try:

@@ -38,7 +38,7 @@ class PostgresStore(SharedStore):
         *,
         table: str = "throttle",
         timeout: Duration = 1,
-        lease: Duration = 600,
+        lease: Duration = 60,
     ) -> None:
         from .postgres import shown_safely  # Only now is the extra needed.
 

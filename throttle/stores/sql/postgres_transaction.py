@@ -55,7 +55,6 @@ class PostgresTransaction(Transaction):
     """Only a read, or `send`, waits for the server, and for `timeout` seconds at most."""
 
     skip_locked = " FOR UPDATE SKIP LOCKED"
-    pages_around = 16
 
     def __init__(self, connection: psycopg.Connection[Any], table: str, timeout: float) -> None:
         self._link = connection.pgconn
@@ -134,6 +133,7 @@ class PostgresTransaction(Transaction):
                     if not any(map(selector.select, naps)):
                         raise psycopg.OperationalError(f"no answer in {self._timeout} s")
                     link.consume_input()
+                    naps = naps_within(self._timeout)  # A server that is answering is not down.
                 elif result := link.get_result():
                     if result.status == ExecStatus.PIPELINE_SYNC:
                         return results

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from ..._ledger.timers import Timer, Timers
-from .transaction import Writes, marks, to_json
+from .parts import Parts, TimerRow
+from .transaction import Writes, to_json
 
-_SELECT = "SELECT ends, number, data FROM {parts} WHERE account = ? AND kind = ? AND "
-_IN_ORDER = "ends IS NOT NULL AND (ends, number) > (?, ?) ORDER BY ends, number LIMIT ?"
 _MOST_INLINE = 8  # A few are kept in the account's own row, which saves statements.
 _FIRST_READ = 4  # rows; each further read is four times the last
 
@@ -19,25 +18,35 @@ _FIRST_READ = 4  # rows; each further read is four times the last
 class RowTimers(Timers):
     """One kind of an account's timers. `changed` has those to store, or None for those to delete.
 
-    `read` runs a query for this account and kind. `wanted` are the ids that the batch may ask for,
-    which are read together.
+    `wanted` are the ids that the batch may ask for, which are read together.
     """
 
     __slots__ = (
-        *("changed", "is_cleared", "_latest", "_read", "_wanted", "_known", "_looked_up"),
+        *(
+            "changed",
+            "is_cleared",
+            "_latest",
+            "_parts",
+            "_where",
+            "_wanted",
+            "_known",
+            "_looked_up",
+        ),
         *("_read_up_to", "_next_read", "_inline"),
     )
 
     def __init__(
         self,
         summary: Sequence[Any],
-        read: Callable[[str, Sequence[Any]], list[Any]],
-        wanted: Sequence[int],
+        parts: Parts,
+        where: tuple[bytes, str],
+        wanted: Collection[int],
     ) -> None:
         self.count, self.soonest, self._latest, inline = summary
         self.changed: dict[int, Timer | None] = {}
         self.is_cleared = False
-        self._read = read
+        self._parts = parts
+        self._where = where  # the account and the kind
         self._wanted = wanted
         self._known = Timers()
         self._looked_up: set[int] = set()
@@ -64,13 +73,14 @@ class RowTimers(Timers):
                 given += 1
                 yield timer
             if self._known.count < self.count:
-                rows = self._load(_IN_ORDER, (*self._read_up_to, self._next_read))
+                rows = self._parts.timers_after(*self._where, self._read_up_to, self._next_read)
+                self._load(rows)
                 self._read_up_to, self._next_read = rows[-1][:2], self._next_read * 4
 
     def get(self, call_id: int) -> Timer | None:
         if call_id and call_id not in self._looked_up and self._known.count < self.count:
             ids = list({call_id, *self._wanted} - self._looked_up)
-            self._load(f"number IN ({marks(ids)})", ids)
+            self._load(self._parts.timers(*self._where, ids))
             self._looked_up.update(ids)
         return self._known.get(call_id)
 
@@ -99,8 +109,9 @@ class RowTimers(Timers):
         self._inline = {}
         self._known.clear()
 
-    def save(self, account_id: bytes, kind: str, writes: Writes) -> None:
+    def save(self, writes: Writes) -> None:
         """Store the changes."""
+        account_id, kind = self._where
         if self.is_cleared:
             writes.delete_parts(account_id, kind)
         for call_id, timer in self.changed.items():
@@ -109,11 +120,9 @@ class RowTimers(Timers):
             else:
                 writes.delete_parts(account_id, kind, call_id, call_id)
 
-    def _load(self, condition: str, values: Sequence[Any]) -> list[Any]:
-        rows = self._read(_SELECT + condition, values)
+    def _load(self, rows: Sequence[TimerRow]) -> None:
         for ends, call_id, data in rows:
             if call_id not in self._looked_up:
                 self._looked_up.add(call_id)
                 since, about = json.loads(data)
                 self._known.add((ends, call_id, since, about))
-        return rows

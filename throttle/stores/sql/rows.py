@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 from ..._ledger.account import Account
-from ..._ledger.codec import decode, decode_meter, encode, encode_meter
-from ..._ledger.room import Host
+from ..._ledger.codec import decode, encode
 from ..._ledger.tickets import Tickets
-from ..._model.charges import Charges
-from ..._model.checks import MAX_WAIT
-from ..._model.operations import PAID, Refusal, Verdict
+from ..._ledger.usage import Host
 from .paged_log import PagedLogs
+from .parts import Parts
 from .row_timers import RowTimers
-from .transaction import StoredAccount, Transaction, Writes
+from .transaction import StoredAccount, Writes
 
 
 class Rows(Host):
@@ -24,18 +21,19 @@ class Rows(Host):
 
     def __init__(
         self,
-        transaction: Transaction,
+        parts: Parts,
         account_id: bytes,
         stored: StoredAccount | None,
         owner: int,
         lease: int,
-        wanted: Sequence[int] = (),
+        now: int,
+        wanted: Collection[int] = (),
     ) -> None:
         self.lease = lease
         self.account = account = Account(self)
-        self.logs = PagedLogs(transaction, account_id)
+        self.logs = PagedLogs(parts, account_id)
         self.written_at: int | None = None
-        self._transaction = transaction
+        self._parts = parts
         self._id = account_id
         self._stored = stored
         self._wanted = wanted
@@ -45,13 +43,20 @@ class Rows(Host):
         if stored:
             state = json.loads(stored[3])
             self.written_at, self._summaries = int(state["at"]), state.get("timers", {})
-            decode(state, account, self.logs)
+            in_rows = [
+                kind
+                for kind, (count, _, _, inline) in self._summaries.items()
+                if count > len(inline)
+            ]
+            parts.expect(account_id, in_rows, wanted)  # Decoding may need them already.
+            decode(state, account, self.logs, now)
+            parts.expect(account_id, in_rows + self.logs.paged(), wanted)
         self._owners_had = list(self._tickets.by_owner)
 
     def timers(self, kind: str) -> RowTimers:
         if kind not in self._timers:
             summary = self._summaries.pop(kind, (0, 0, 0, ()))
-            self._timers[kind] = RowTimers(summary, partial(self._read, kind), self._wanted)
+            self._timers[kind] = RowTimers(summary, self._parts, (self._id, kind), self._wanted)
         return self._timers[kind]
 
     def has(self, kind: str) -> bool:
@@ -72,8 +77,8 @@ class Rows(Host):
             state["timers"] = summaries
         writes.put(self._id, self._stored, clock, now, expiry, state)
         self.logs.save(writes)
-        for kind, timers in self._timers.items():
-            timers.save(self._id, kind, writes)
+        for timers in self._timers.values():
+            timers.save(writes)
         waiting = self._tickets.by_owner
         for owner in self._owners_had:
             if owner not in waiting:
@@ -81,25 +86,3 @@ class Rows(Host):
         for owner in self._tickets.alerts:
             if owner in waiting:
                 writes.put_part(self._id, "alert", owner, None, "")
-
-    def _read(self, kind: str, statement: str, values: Sequence[Any]) -> list[Any]:
-        return self._transaction.read(statement, (self._id, kind, *values))
-
-
-def take_from_bare_meter(
-    sql: Transaction, stored: StoredAccount, charges: Charges, clock: str, now: int, writes: Writes
-) -> Verdict:
-    """Decide a plain call if the account is its one meter and no more, or else return None."""
-    state, logs = json.loads(stored[3]), PagedLogs(sql, stored[0])
-    if len(state) != 2 or len(state["meters"]) != 1 or now < state["at"]:
-        return None
-    meter = decode_meter(state["meters"][0], logs)
-    if meter.rate is not charges.sole:
-        return None
-    if not meter.take(meter.rate, now, charges.amount):
-        return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
-    expiry = min(meter.expiry(now), now + MAX_WAIT)
-    state = {"meters": [encode_meter(meter, logs)], "at": now}
-    writes.put(stored[0], stored, clock, now, expiry, state)
-    logs.save(writes)
-    return PAID

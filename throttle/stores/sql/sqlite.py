@@ -48,7 +48,7 @@ class SQLiteStore(SharedStore):
     _default_clock = None
 
     def __init__(
-        self, path: str | os.PathLike[str], *, timeout: Duration = 1, lease: Duration = 600
+        self, path: str | os.PathLike[str], *, timeout: Duration = 1, lease: Duration = 60
     ) -> None:
         text = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else ""
         if text in ("", ":memory:") or "\0" in text or "://" in text:
@@ -79,7 +79,7 @@ class _SQLiteDriver(SqlDriver):
         while True:
             with file.lock:
                 try:
-                    with file.connect() as connection:
+                    with file.connect(self.may_create) as connection:
                         if writes:
                             connection.execute("BEGIN IMMEDIATE")
                         result = work(sql := SQLiteTransaction(connection))
@@ -124,12 +124,14 @@ class _File(Guarded):
         self._next_check = 0.0
         super().__init__()
 
-    def connect(self) -> sqlite3.Connection:
+    def connect(self, may_create: bool) -> sqlite3.Connection:
         if self._connection and (now := real_seconds()) > self._next_check:
             self._next_check = now + _FILE_CHECK
             if self._identify() != self._identity:
                 self._leave(self._connection)
         if self._connection is None:
+            if not (may_create or os.path.exists(self._path)):
+                raise FileNotFoundError("there is no such file")
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             connection = sqlite3.connect(
                 self._path,
@@ -139,7 +141,7 @@ class _File(Guarded):
                 cached_statements=_CACHED_STATEMENTS,
             )
             try:
-                prepare(connection, self._path)
+                prepare(connection, self._path, may_create)
                 self._identity, self._connection = self._identify(), connection
             except BaseException:
                 connection.close()

@@ -15,6 +15,7 @@ from ..._ledger.holds import Holds
 from ..._ledger.sliding_window import SlidingWindow
 from ..._model.charges import rate_for
 from ..._system.clock import wall_micros
+from .parts import Parts
 from .rows import Rows
 from .transaction import SCHEMA, StoredAccount, Transaction, Writes, marks
 
@@ -53,9 +54,13 @@ class SQLiteTransaction(Transaction):
         self._connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
 
 
-def prepare(connection: sqlite3.Connection, path: str) -> None:
+def prepare(connection: sqlite3.Connection, path: str, may_create: bool) -> None:
     """Bring the file to today's format. Refuse, without writing, one that is not ours to write."""
-    if _version(connection) != _VERSION:
+    if (found := _version(connection)) != _VERSION:
+        if not may_create:
+            raise sqlite3.DatabaseError(
+                f"the file has {f'format {found}' if found else 'no limiter'} in it"
+            )
         connection.execute("PRAGMA page_size = 1024")  # A commit writes whole pages.
         with connection:
             connection.execute("BEGIN IMMEDIATE")
@@ -99,7 +104,7 @@ def _migrate(connection: sqlite3.Connection) -> None:
     old = connection.execute("SELECT id, limiter, digest, clock, state FROM accounts")
     for number, limiter, digest, clock, text in old:
         pages = "SELECT quota, number, items FROM pages WHERE account = ? ORDER BY number"
-        rows = Rows(sql, b"%b\0%b" % (limiter.encode(), digest), None, 0, 0)
+        rows = Rows(Parts(sql), b"%b\0%b" % (limiter.encode(), digest), None, 0, 0, 0)
         writes = Writes()
         with suppress(ValueError, LookupError, TypeError):  # It did not open before, either.
             state = json.loads(text)
@@ -130,7 +135,7 @@ def _fill(rows: Rows, state: dict[str, Any], pages: list[Any]) -> None:
             for at in range(head, len(items), 2):
                 meter.log += (items[at], items[at + 1], 0)
     kept: dict[str, Any] = {name: state[name] for name in ("pause", "epoch") if name in state}
-    decode({"meters": meters, **kept}, account, rows.logs)
+    decode({"meters": meters, **kept}, account, rows.logs, 0)
     if "holds" in state:
         account.holds = Holds(rows.timers("hold"))
         rates = [rate_for(*numbers) for numbers in state["held"]]

@@ -6,6 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 # In a statement, {t} stands for the table's name and ? for a value.
@@ -31,14 +32,15 @@ SCHEMA = (
 
 StoredAccount = tuple[bytes, str, int, str]  # a row of the first table
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(
+    separators=(",", ":"), check_circular=False, default=methodcaller("encode")
+).encode
 
 
 class Transaction(ABC):
     """One open transaction."""
 
     skip_locked = ""  # what makes a query pass over rows that others have locked
-    pages_around = 0  # to read with a page of a log, where each read is a round trip
 
     @abstractmethod
     def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:

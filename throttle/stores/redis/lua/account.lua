@@ -1,13 +1,53 @@
-local function charge(rate, at, amount, refundable)
-  local meter = charged(account.meters[rate[ID]], rate, at, amount)
-  account.meters[rate[ID]] = meter
-  if refundable and meter.marks then use.token_bucket.expect_refund(meter, at) end
+local SLOT_HINT = 4
+
+local function worse(first, second)
+  if not (first and second) then return first or second or false end
+  local longer = second[WAIT] > first[WAIT] and second or first
+  longer[BLOCKER] = max(first[BLOCKER], second[BLOCKER])
+  longer[RECHECK] = first[RECHECK] > 0 and first[RECHECK] or second[RECHECK]
+  longer[HINT] = max(first[HINT], second[HINT])
+  return longer
 end
 
-local function land(amounts, at)
-  for id, amount in pairs(amounts) do
-    if amount > 0 then charge(account.held[id].rate, at, amount, account.epoch) end
+local function fit(take, ahead, slots_ahead, looks_only)
+  local refusal, payers = fit_rules(take, ahead, looks_only)
+  local pause, taken = account.pause, count_of('slot')
+  if pause then
+    refusal = worse({ pause.ends - now, 0, TIME, 0, 'pause', pause.reason or '', 0, 0 }, refusal)
   end
+  if take.max_in_flight > 0 and taken + slots_ahead >= take.max_in_flight then
+    local recheck = taken > 0 and max(1, use.timers.span('slot') - now) or 0
+    local hint = min(floor(max(0, now - (account.slot_taken_at or account.at)) / SLOT_HINT), recheck)
+    refusal = worse(refusal, { 0, 0, SLOT, recheck, 'slots', '', 0, hint })
+  end
+  local learned = take.learns and not take.exempt and use.scopes.refusal(take, ahead)
+  if learned and not (refusal and learned[CAUSE] == 'caution') then
+    refusal = worse(refusal, learned)
+  end
+  return refusal, payers
+end
+
+local function judge(take, looks_only)
+  local refusal, payers = fit(take, NONE, 0, looks_only)
+  local better = account.tickets and take.role ~= SKIPS and use.tickets.ahead_of(take) or NONE
+  if refusal or not (better[1] or take.ahead) then return refusal, payers end
+
+  local ahead, slots, is_barred = {}, take.slots_ahead, false
+  for unit, cost in pairs(take.ahead or NONE) do ahead[unit] = cost end
+  for _, ticket in ipairs(better) do
+    for unit, cost in pairs(ticket.costs) do ahead[unit] = (ahead[unit] or 0) + cost end
+    slots, is_barred = slots + ticket.slots, is_barred or use.tickets.bars(ticket, take)
+  end
+  refusal, payers = fit(take, ahead, slots, looks_only)
+  if not refusal and not is_barred then return false, payers end
+  local recheck = 0
+  if better[1] and not looks_only then
+    use.tickets.alert(better)
+    recheck = MAX_WAIT
+    for _, ticket in ipairs(better) do recheck = min(recheck, ticket.expires - now) end
+  end
+  refusal = refusal or NONE
+  return { refusal[WAIT] or 0, refusal[BLAMED] or 0, LINE, recheck, 'line', '', refusal[SCOPE] or 0, 0 }
 end
 
 local function forget_meter(id)
@@ -23,6 +63,7 @@ local function advance()
       land(hold[ABOUT][2], hold[ENDS])
     end
     while use.timers.pop_ended('slot') or use.timers.pop_ended('sender') do end
+    while use.timers.pop_ended('scope') do end
   end
   if count_of('hold') == 0 then account.held = nil end
   for id, meter in pairs(account.meters) do
@@ -31,7 +72,10 @@ local function advance()
   if not account.held and not next(account.meters) then account.epoch = nil end
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.tickets.expire() end
-  if account.learner and not use.learner.advance(account.learner) then account.learner = nil end
+  if account.learner then
+    local is_readable, is_current = pcall(use.scopes.inherit, account.learner)
+    account.learner = is_readable and is_current and account.learner or nil
+  end
 end
 
 local function refuse(take, refusal)
@@ -43,13 +87,13 @@ local function refuse(take, refusal)
 end
 
 local function step_aside(take)
-  if account.tickets then use.tickets.withdraw(take.call_id, take.role == LEADS) end
+  if account.tickets then use.tickets.step_aside(take) end
 end
 
 local function admit(take, payers)
   hash.is_changed = true
   step_aside(take)
-  local id, stamp, amounts, departure = take.call_id, now, nil, nil
+  local id, stamp, amounts, departures = take.call_id, now, nil, nil
   for rule, item in ipairs(take.items) do
     local amount, rate = item[1], item[payers[rule]]
     if amount > 0 and take.hold ~= 0 then
@@ -60,18 +104,18 @@ local function admit(take, payers)
       charge(rate, now, amount, take.refundable)
     end
   end
-  if take.learns and not take.exempt and (account.learner or take.reports) then
-    account.learner = account.learner or use.learner.new(id)
-    departure = use.learner.send(account.learner, take)
-  end
+  if take.learns and not take.exempt then departures = use.scopes.depart(take) end
   if id == 0 then return 1 end
   if amounts then
     stamp = now + (take.hold < 0 and lease or take.hold)
     use.holds.add(id, now, stamp, { true, amounts })
   end
-  if take.max_in_flight > 0 then use.timers.add('slot', id, now, now + lease, false) end
+  if take.max_in_flight > 0 then
+    use.timers.add('slot', id, now, now + lease, false)
+    account.slot_taken_at = now
+  end
   if take.refundable then account.epoch = account.epoch or id end
-  return { 1, stamp, account.epoch or 0, departure or false, unpack(payers) }
+  return { 1, stamp, account.epoch or 0, departures or false, unpack(payers) }
 end
 
 local function rewind()
@@ -82,7 +126,7 @@ local function rewind()
     pause.since, pause.ends = now, now + pause.ends - pause.since
   end
   if account.tickets then use.tickets.alert(account.tickets) end
-  if account.learner then use.learner.rewind(account.learner) end
+  if count_of('scope') > 0 then use.scopes.rewind() end
   account.epoch, account.tickets, hash.is_changed = nil, nil, true
 end
 
@@ -95,7 +139,7 @@ local function expiry()
     latest = max(latest, select(3, use.timers.span(kind)))
   end
   for _, ticket in ipairs(account.tickets or NONE) do latest = max(latest, ticket.expires) end
-  if account.learner then latest = max(latest, use.learner.expiry(account.learner)) end
+  for _, note in pairs(account.notes or NONE) do latest = max(latest, note[2]) end
   for id, held in pairs(count_of('hold') > 0 and account.held or NONE) do
     local rate, meter = held.rate, account.meters[id]
     local algorithm, windows = use[rate[ALGORITHM]], rate[BOUNDARIES] and 2 or 1
@@ -118,7 +162,7 @@ function builders.operations()
     if account.tickets then use.tickets.alert(account.tickets) end
   end
 
-  function operations.finish(id, stamp, epoch, note, ending, slot_id, changes, feedback)
+  function operations.finish(id, stamp, epoch, ending, slot_id, changes, replies)
     local had_slot = slot_id > 0 and use.timers.pop('slot', slot_id) and true or false
     local hold = account.held and use.timers.get('hold', id)
     local about = hold and hold[ABOUT]
@@ -145,10 +189,8 @@ function builders.operations()
       use.holds.count(about, 1)
       use.timers.update('hold', hold)
     end
-    if account.learner and (feedback or ending ~= RUNNING) then
-      use.learner.hear(account.learner, id, ending, note, feedback)
-    end
-    if account.tickets then use.tickets.withdraw(id, false) end
+    if replies[1] then use.scopes.hear(replies) end
+    if account.tickets then use.tickets.withdraw(id) end
     tell_of_change()
     return { stamp, had_slot }
   end
@@ -181,26 +223,52 @@ function builders.operations()
       usage[rule] = { remaining, reset_after }
     end
     local paused_for = account.pause and account.pause.ends - now or 0
-    local learned = account.learner and use.learner.report(account.learner) or false
-    return { judge(take, true), usage, count_of('slot'), paused_for, learned }
+    local scopes, meters = count_of('scope') > 0 and use.scopes.report() or {}, {}
+    for id, meter in pairs(take.items[1] and NONE or account.meters) do
+      local rate = meter.rate
+      table.insert(meters, { id, rate[COUNT], rate[SIZE], use[rate[ALGORITHM]].used(meter, now) })
+    end
+    return { judge(take, true), usage, count_of('slot'), paused_for, scopes, meters, now }
   end
 
-  function operations.pause(length)
+  function operations.pause(length, reason)
     if not length then
       account.pause = nil
-      if account.learner then use.learner.resume(account.learner) end
+      if count_of('scope') > 0 then use.scopes.resume() end
     elseif now + length > (account.pause and account.pause.ends or now) then
-      account.pause = { since = now, ends = now + length }
+      account.pause = { since = now, ends = now + length, reason = reason }
     end
     tell_of_change()
   end
 
-  function operations.reset()
+  function operations.reset(frees_slots)
     for id in pairs(account.meters) do forget_meter(id) end
     use.timers.clear('hold')
     use.timers.clear('flight')
+    use.timers.clear('scope')
+    if frees_slots then use.timers.clear('slot') end
     account.held, account.pause, account.learner, account.epoch = nil, nil, nil, nil
     tell_of_change()
+  end
+
+  function operations.publish(...)
+    if use.scopes.publish(...) then tell_of_change() end
+  end
+
+  function operations.note(changes, wanted)
+    local notes, found = account.notes or {}, {}
+    for field, change in pairs(changes) do
+      notes[field], hash.is_changed = change and { change[1], now + change[2] } or nil, true
+    end
+    for field, note in pairs(notes) do
+      if note[2] <= now then
+        notes[field] = nil
+      elseif not wanted or wanted[field] then
+        found[field] = { note[1], note[2] - now }
+      end
+    end
+    account.notes = next(notes) and notes
+    return found
   end
 
   return operations

@@ -6,6 +6,13 @@
 --
 -- An account is one hash, so that it moves between a cluster's nodes, and expires, as a whole.
 
+if not (pcall(function() return struct.pack, cmsgpack.pack end)) then
+  return redis.error_reply(
+    "this server's Lua lacks struct or cmsgpack, as fakeredis does: use a real Redis, or in tests "
+      .. 'throttle.testing.frozen_time or memory://'
+  )
+end
+
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 local NONE = {}
 
@@ -46,5 +53,8 @@ local ID, ALGORITHM, WINDOW, COUNT, SIZE, BOUNDARIES = 1, 2, 3, 4, 5, 6
 local MAX_WAIT = 36500 * 86400 * 1e6
 local TIME, RUNNING_CALLS, SLOT, LINE = 0, 1, 2, 3
 local PASSES_BY, JOINS, LEADS, SKIPS = 0, 1, 2, 3
+
+-- A refusal is {wait, the number of the rule to blame, blocker, recheck, cause, name, scope, hint}.
+local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, SCOPE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
 local RUNNING, RETURNED, CANCELLED = 0, 1, 3
 

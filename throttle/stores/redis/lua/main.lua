@@ -4,15 +4,16 @@
 --    the server times between which the calendars hold or false, the distinct charges, letter...]
 --
 -- A letter is [serial, whether it must not repeat, part...], and a part is [the key's number, its
--- time or false for the server's, the operation, its arguments...]. wire.py has the rest. A take
--- that is like the one before it is just [serial, call id].
+-- time or false for the server's, the operation, its arguments...]. wire.py has the rest.
 --
--- The reply is JSON: [alerts that the client must deliver, each letter's outcome...]. An outcome is
+-- The reply is JSON: [alerts that the client must deliver, the scopes that it is to fold as [the
+-- key's number, the scope's, the scope], each letter's outcome...]. An outcome is
 -- a list of answers, null for a repeat, or an error's text. If the calendars do not hold, nothing
 -- is done, and the reply is the server's time.
 
 local MEMORY = 120e6 -- longer than redis-py's ten retries take
 local ALERTS_TTL = 60000
+local ONLY_THE_KEY = { 1 }
 
 local request = cjson.decode(ARGV[1])
 local sender, may_repeat, valid, all_charges = request[2], request[4], request[6], request[7]
@@ -47,13 +48,15 @@ local function take_in(part)
     hold = part[6] or 0,
     max_in_flight = part[7] or 0,
     refundable = part[8],
-    reports = part[9],
+    reports = part[9] or false,
     rules_age = part[10] or 0,
     role = part[11] or PASSES_BY,
     priority = part[12] or 0,
     waited = part[13] or 0,
     ahead = part[14],
     slots_ahead = part[15] or 0,
+    is_patient = part[16],
+    scopes = part[17] or ONLY_THE_KEY,
   }
 end
 
@@ -113,7 +116,7 @@ end
 local function outcome_of(letter)
   open(letter[3])
   local first, serial = hash, letter[1]
-  local is_peek = letter[3][3] == 'peek'
+  local is_peek = letter[3][3] == 'peek' or letter[3][3] == 'note'
   local known = account.timers and not is_peek and use.timers.get('sender', sender)
   if known and known[ABOUT][1] >= serial then return known[ABOUT][2][tostring(serial)] or 'null' end
   local outcome = '[' .. table.concat(answers_to(letter), ',') .. ']'
@@ -124,19 +127,15 @@ local function outcome_of(letter)
   return outcome
 end
 
-local reply, undelivered, letter = { false }, {}, nil
+local reply, undelivered, to_fold = { false, false }, {}, {}
 for at = 8, #request do
-  if request[at][3] then
-    letter = request[at]
-  else
-    letter[1], letter[3][5] = request[at][1], request[at][2]
-  end
-  local succeeded, outcome = pcall(outcome_of, letter)
-  reply[at - 6] = succeeded and outcome
+  local succeeded, outcome = pcall(outcome_of, request[at])
+  reply[at - 5] = succeeded and outcome
     or cjson.encode(type(outcome) == 'table' and outcome.err or outcome)
 end
 
-for _, each in pairs(hashes) do
+for key, each in pairs(hashes) do
+  for number, scope in pairs(each.to_fold or NONE) do table.insert(to_fold, { key, number, scope }) end
   if each.is_changed then
     hash, account, now = each, each.account, each.now
     if hash.note then
@@ -155,5 +154,5 @@ for _, each in pairs(hashes) do
     end
   end
 end
-reply[1] = undelivered[1] and cjson.encode(undelivered) or '0'
+reply[1], reply[2] = to_json(undelivered), to_json(to_fold)
 return '[' .. table.concat(reply, ',') .. ']'

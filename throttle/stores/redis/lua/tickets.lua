@@ -14,6 +14,14 @@ function builders.tickets()
     return own.call_id == take.call_id or take.role == LEADS
   end
 
+  local function concerns(ticket, take)
+    local scope = ticket.costs['']
+    for _, number in ipairs(scope and take.scopes or NONE) do
+      if number == scope then return true end
+    end
+    return not scope
+  end
+
   local function arrival_of(take)
     local own = own_ticket()
     return own and own.call_id == take.call_id and own.arrival or now - take.waited
@@ -36,7 +44,7 @@ function builders.tickets()
       elseif ticket.priority == take.priority then
         is_better = ticket.arrival < arrival or (ticket.arrival == arrival and ticket.owner < owner)
       end
-      if is_better then table.insert(ahead, ticket) end
+      if is_better and concerns(ticket, take) then table.insert(ahead, ticket) end
     end
     return ahead
   end
@@ -48,15 +56,20 @@ function builders.tickets()
 
   function tickets.leave(take, refusal)
     local own, at = own_ticket()
-    if own and own.priority >= take.priority and not speaks_for(own, take) then return end
-    local back = refusal[3] == TIME and refusal[1] or max(refusal[1], LONGEST_BLIND_WAIT)
+    local costs = { [''] = refusal[SCOPE] > 0 and refusal[SCOPE] or nil }
+    if own and own.call_id ~= take.call_id then
+      local is_outranked = own.priority >= take.priority and take.role ~= LEADS
+      if (costs[''] and not own.costs['']) or (is_outranked and concerns(own, take)) then return end
+    end
+    for unit, cost in pairs(take.costs) do costs[unit] = cost end
+    local back = max(refusal[WAIT], refusal[BLOCKER] == TIME and 0 or LONGEST_BLIND_WAIT)
     account.tickets = account.tickets or {}
     account.tickets[at or #account.tickets + 1] = {
       owner = owner,
       call_id = take.call_id,
       priority = take.priority,
       arrival = arrival_of(take),
-      costs = take.costs,
+      costs = costs,
       slots = min(take.max_in_flight, 1),
       expires = now + back + GRACE,
     }
@@ -72,12 +85,19 @@ function builders.tickets()
     end
   end
 
-  function tickets.withdraw(call_id, leads)
+  function tickets.withdraw(call_id)
     local own, at = own_ticket()
-    if not own or not (leads or own.call_id == call_id) then return end
+    if not own or own.call_id ~= call_id then return end
     table.remove(account.tickets, at)
     account.tickets, hash.is_changed = account.tickets[1] and account.tickets, true
     tickets.alert(account.tickets)
+  end
+
+  function tickets.step_aside(take)
+    local own = own_ticket()
+    if own and (own.call_id == take.call_id or (concerns(own, take) and speaks_for(own, take))) then
+      tickets.withdraw(own.call_id)
+    end
   end
 
   return tickets

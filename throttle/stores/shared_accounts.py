@@ -9,6 +9,7 @@ from .._model.charges import Charges
 from .._model.checks import SECOND
 from .._model.errors import LimiterRuleInvalidError, StoreUnavailable
 from .._model.events import log
+from .._model.keys import digest_of
 from .._model.operations import (
     PAID,
     UNTIL_RENEWED,
@@ -22,15 +23,14 @@ from .._model.operations import (
     Take,
     Verdict,
 )
-from .._system.clock import ClockLike, reader_of
-from .._system.process import raise_if_from_signal
+from .._system.clock import ClockLike, reader_of, real_seconds
 from .._system.sleepers import Sleeper, run_to_end
-from .base import Accounts, OnFailure, OnStoreError, Part
-from .keys import digest_of
+from .base import NEEDS_IO, Accounts, OnFailure, OnStoreError, Part
 from .letters import Address, Letter
 from .link import Link
 from .memory.accounts import MemoryAccounts, Unlimited, apply_in_memory
 from .outbox import Outbox
+from .shared_record import SharedRecord, record_id
 from .upkeep import warn_of_lost_lease
 
 _LATEST_TIME = 5 * 10**15  # so that a time plus the longest wait is exact in a double
@@ -41,7 +41,7 @@ _STAND_IN_RECHECK = SECOND // 4  # The store may be back by then.
 class SharedAccounts(Accounts):
     """Sends operations through the link, and follows `on_store_error` when they fail."""
 
-    is_shared = True
+    needs_io = True
 
     def __init__(
         self,
@@ -59,30 +59,29 @@ class SharedAccounts(Accounts):
         self._mode = mode
         self._on_failure = on_failure
         self._stand_in = MemoryAccounts(clock) if mode == "local" else Unlimited(None)
-        self.is_held = self._stand_in.is_held
+        address = Address(record_id(link, name), name, self._read_clock)
+        record = SharedRecord(link, address, self.clock)
+        self.record = self._record = link.records.setdefault((name, id(clock)), record)
         self._addresses: dict[Hashable, Address] = {}
         self._down: dict[Outbox, object] = {}  # as far as this limiter has logged
 
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
-        address, take = self._address_of(key), Take(charges)
-        letter, outbox = Letter(((address, take),)), self._link.outbox_for(address.id)
-        if outbox.is_down or self._down or not outbox.carry_alone(letter):
-            return self.apply(key, take)  # type: ignore[no-any-return]
-        answers = (
-            self._after_failure(((self, key, take),), letter, outbox)
-            if letter.error
-            else letter.answers
-        )
-        return answers[0]  # type: ignore[no-any-return]
+        if real_seconds() >= self._record.current_until:
+            return None
+        verdict: Verdict = run_to_end(self.run((Part(self, key, Take(charges)),), False))[0]
+        return verdict
 
-    def apply(self, key: Hashable, operation: Operation) -> Any:
-        return run_to_end(self.run(((self, key, operation),), False))[0]
+    def at_once(self, key: Hashable, operation: Operation) -> Any:
+        return NEEDS_IO
 
     async def run(
         self, parts: Sequence[Any], is_async: bool, meanwhile: Callable[[], None] | None = None
     ) -> Sequence[Any]:
         letter, outbox, slots_held = self._write(parts)
-        if outbox.is_down and _have_stand_ins(parts) and not outbox.may_try():
+        if (outage := outbox.outage) and _have_stand_ins(parts) and not outbox.may_try():
+            for accounts, key, _ in parts:
+                if outbox not in accounts._down:
+                    accounts._note_failure(key, outbox, self._link.as_raised(outage))
             if letter.must_arrive:
                 outbox.post(letter)
             return self._stand_in_for(parts, letter, meanwhile)
@@ -114,27 +113,26 @@ class SharedAccounts(Accounts):
             return
         try:
             outbox.flush()  # An account may be about to come into being.
-            found = [
-                Address(id_, self._name, self._read_clock) for id_ in link.ids_under(self._name)
-            ]
-            link.deliver_all([Letter([(address, Reset())]) for address in found])
-        except Exception as caught:
-            raise_if_from_signal(caught)
-            error = link.as_raised(caught)
-            if isinstance(error, StoreUnavailable):
-                self._note_failure(None, outbox, error)
-                if self._mode != "raise":
-                    return
-            raise error from error.__cause__
+            ids = (
+                link.driver.id_of(self._name, each) for each in link.digests_under(self._name)[0]
+            )
+            link.run_all([(Address(id_, self._name, self._read_clock), Reset()) for id_ in ids])
+        except StoreUnavailable as error:
+            self._note_failure(None, outbox, error)
+            if self._mode == "raise":
+                raise
 
     def group_of(self, key: Hashable) -> Hashable:
         return self._link.driver.group_of(self._address_of(key).id)
+
+    def fate_of(self, key: Hashable) -> Hashable:
+        return self.group_of(key) if self._mode == "raise" else None
 
     def issuer_of(self, receipt: Receipt) -> Accounts:
         return self._stand_in if receipt.from_stand_in else self
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:
-        self._link.watcher.watch(self._address_of(key).id, sleeper, closely)
+        self._link.watcher.watch(self._address_of(key).id, sleeper, closely, self._record)
 
     def unwatch(self, key: Hashable, sleeper: Sleeper) -> None:
         self._link.watcher.unwatch(self._address_of(key).id, sleeper)
@@ -163,7 +161,7 @@ class SharedAccounts(Accounts):
                 if isinstance(operation, Finish) and leases.drop(address, operation.slot_id, False):
                     slots_held.append(address)
             elif isinstance(operation, (Pause, Reset)):
-                accounts._stand_in.apply(key, operation)  # so that it holds in an outage too
+                accounts._stand_in.at_once(key, operation)  # so that it holds in an outage too
         return Letter(addressed), self._link.outbox_for(addressed[0][0].id), slots_held
 
     def _after_failure(self, parts: Sequence[Any], letter: Letter, outbox: Outbox) -> Sequence[Any]:
@@ -182,12 +180,12 @@ class SharedAccounts(Accounts):
     ) -> Sequence[Any]:
         if meanwhile:
             meanwhile()
-        if isinstance(parts[0][2], (Finish, Renew, Pause, Reset)):
+        if isinstance(parts[0].operation, (Finish, Renew, Pause, Reset)):
             return letter.answers_to_a_repeat()
-        answers = apply_in_memory([(accounts._stand_in, *rest) for accounts, *rest in parts])
+        answers = apply_in_memory([Part(accounts._stand_in, *rest) for accounts, *rest in parts])
         return [_from_stand_in(answer) for answer in answers]
 
-    def _note_failure(self, key: Hashable, outbox: Outbox, error: StoreUnavailable) -> None:
+    def _note_failure(self, key: Hashable, outbox: Outbox, error: Exception) -> None:
         mine = object()
         if self._down.setdefault(outbox, mine) is mine:
             name, mode = self._name, self._mode
@@ -201,9 +199,9 @@ def _have_stand_ins(parts: Sequence[Any]) -> bool:
 
 def _from_stand_in(answer: Any) -> Any:
     if isinstance(answer, Refusal):
-        return Refusal(answer.wait, answer.rule, answer.blocker, _STAND_IN_RECHECK)
+        answer.recheck = _STAND_IN_RECHECK
     if isinstance(answer, Receipt) and answer is not PAID:
-        return Receipt(answer.payers, answer.stamp, answer.epoch, answer.departure, True)
+        return Receipt(answer.payers, answer.stamp, answer.epoch, answer.departures, True)
     return answer
 
 

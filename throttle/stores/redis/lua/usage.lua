@@ -1,6 +1,6 @@
 -- An account has `meters` by rate id and, when in use: `timers`, `held`, `pause`, `epoch`,
--- `tickets` and `learner`. A take's `items` are {amount, unit, main rate, burst rate if any}.
--- A refusal is {wait, the number of the rule to blame, blocker, recheck}.
+-- `tickets`, `slot_taken_at`, `notes`, and the `learner` of release 0.2. A take's `items` are
+-- {amount, unit, main rate, burst rate if any}.
 
 local function charged(meter, rate, at, amount)
   local algorithm = use[rate[ALGORITHM]]
@@ -54,9 +54,8 @@ local function wait_for(rate, take, amount, others, looks_only)
 end
 
 -- Returns a refusal or false, and which of each item's rates would pay.
-local function fit(take, ahead, slots_ahead, looks_only)
-  local longest = account.pause and account.pause.ends - now or 0
-  local blamed, worst, recheck, payers = 0, TIME, 0, {}
+local function fit_rules(take, ahead, looks_only)
+  local longest, blamed, worst, payers = 0, 0, TIME, {}
   for rule, item in ipairs(take.items) do
     local amount, others, wait, blocker = item[1], ahead[item[2]] or 0, 0, TIME
     payers[rule] = 3
@@ -72,38 +71,18 @@ local function fit(take, ahead, slots_ahead, looks_only)
     worst = max(worst, blocker)
     if wait > longest then longest, blamed = wait, rule end
   end
-  if account.learner and take.learns and not take.exempt then
-    local wait = use.learner.wait(account.learner, take.costs, ahead)
-    if wait > longest then
-      longest, blamed = wait, 0
-      if count_of('flight') > 0 then worst = max(worst, RUNNING_CALLS) end
-    end
-  end
-  if take.max_in_flight > 0 and count_of('slot') + slots_ahead >= take.max_in_flight then
-    worst, recheck = SLOT, count_of('slot') > 0 and max(1, use.timers.span('slot') - now) or 0
-  end
-  return (longest > 0 or worst > 0) and { longest, blamed, worst, recheck }, payers
+  return (longest > 0 or worst > 0) and { longest, blamed, worst, 0, 'rule', '', 0, 0 }, payers
 end
 
-local function judge(take, looks_only)
-  local refusal, payers = fit(take, NONE, 0, looks_only)
-  local better = account.tickets and take.role ~= SKIPS and use.tickets.ahead_of(take) or NONE
-  if refusal or not (better[1] or take.ahead) then return refusal, payers end
+local function charge(rate, at, amount, refundable)
+  local meter = charged(account.meters[rate[ID]], rate, at, amount)
+  account.meters[rate[ID]] = meter
+  if refundable and meter.marks then use.token_bucket.expect_refund(meter, at) end
+end
 
-  local ahead, slots, is_barred = {}, take.slots_ahead, false
-  for unit, cost in pairs(take.ahead or NONE) do ahead[unit] = cost end
-  for _, ticket in ipairs(better) do
-    for unit, cost in pairs(ticket.costs) do ahead[unit] = (ahead[unit] or 0) + cost end
-    slots, is_barred = slots + ticket.slots, is_barred or use.tickets.bars(ticket, take)
+local function land(amounts, at)
+  for id, amount in pairs(amounts) do
+    if amount > 0 then charge(account.held[id].rate, at, amount, account.epoch) end
   end
-  refusal, payers = fit(take, ahead, slots, looks_only)
-  if not refusal and not is_barred then return false, payers end
-  local recheck = 0
-  if better[1] and not looks_only then
-    use.tickets.alert(better)
-    recheck = MAX_WAIT
-    for _, ticket in ipairs(better) do recheck = min(recheck, ticket.expires - now) end
-  end
-  return { refusal and refusal[1] or 0, refusal and refusal[2] or 0, LINE, recheck }
 end
 

@@ -2,17 +2,29 @@
 
 from enum import Enum
 from hashlib import blake2b
-from uuid import UUID
-
-from .base import check_hashable
+from sys import modules
 
 
-def digest_of(key: object) -> bytes:
+class Digest(bytes):
+    """Stands for a key of which only the digest is known."""
+
+
+def check_hashable(key: object, what: str = "key") -> None:
+    """Refuse a key that a dict cannot hold, without showing it."""
+    try:
+        hash(key)
+    except TypeError:
+        raise TypeError(
+            f"the {what} is an unhashable {type(key).__name__}: use a str, an int or a tuple of them"
+        ) from None
+
+
+def digest_of(key: object, what: str = "key") -> bytes:
     """Return 16 bytes that are the same for equal keys, in every process."""
-    return blake2b(_encode(key), digest_size=16).digest()
+    return key if type(key) is Digest else blake2b(_encode(key, what), digest_size=16).digest()
 
 
-def _encode(key: object) -> bytes:
+def _encode(key: object, what: str) -> bytes:
     # Whatever is one key in a dict is one here: True and 1, a StrEnum member and its value.
     if isinstance(key, str):
         tag, body = b"s", key.encode("utf-8", "surrogatepass")
@@ -23,16 +35,16 @@ def _encode(key: object) -> bytes:
     elif isinstance(key, bytes):
         tag, body = b"b", key
     elif isinstance(key, tuple):
-        tag, body = b"t", b"".join(map(_encode, key))
-    elif isinstance(key, UUID):
+        tag, body = b"t", b"".join(_encode(part, what) for part in key)
+    elif "uuid" in modules and isinstance(key, modules["uuid"].UUID):  # which is slow to import
         tag, body = b"u", key.bytes
     elif isinstance(key, Enum):
         # No module: a script is __main__ to itself and __mp_main__ to its workers.
         tag, body = b"e", f"{type(key).__qualname__}.{key.name or key.value}".encode()
     else:
-        check_hashable(key)
+        check_hashable(key, what)
         raise TypeError(
-            f"the key has a {type(key).__name__} in it, which other processes cannot recognise: "
+            f"the {what} has a {type(key).__name__} in it, which other processes cannot recognise: "
             "use a str, bytes, int, None, UUID, Enum or a tuple of them"
         )
     return b"%b%d:%b" % (tag, len(body), body)

@@ -1,0 +1,422 @@
+"""The decision: from the evidence and the models, which gates a scope's calls must pass.
+
+Calls start out limited only in risk. Quotas that replies show each get a model. A refusal that
+none of those explains begins a *stop*, in which single probes go until one is accepted, and
+teaches the model of the hidden limit. In the *calm* that follows, that model is stretched, in
+case the limit has risen.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .._model import causes
+from .._model.allowance import UNLIMITED, Bucket, Gate, Log
+from .._model.feedback import MOST_QUOTAS
+from .._model.operations import (
+    ACCEPTED,
+    DOUBTFUL,
+    OWN_FAULT,
+    REFUSED,
+    REFUSED_ELSEWHERE,
+    UNREAD,
+    Departure,
+    Reply,
+)
+from .._model.results import Learned
+from .evidence import DELAY, JITTER, WINDOWS, Heard, History
+from .hidden import HORIZON, Lesson, Model, Pace, Refusals, Slots, Window, choose, has_failed
+from .shown import ShownQuota
+
+# Risk: a refusal comes back within a trip, so only calls younger than that are of unknown fate.
+_LEAST_RISK = 2  # such calls
+_ACCEPTED_PER_RISK = 8
+_SHOWN_RISK = 30  # more of them, where replies show that much room
+_FIRST_TRIP = 0.1  # seconds
+_LONGEST_TRIP = 0.25  # A reply that takes longer is taken to be work, unless it is a refusal.
+_SLOW_CALL = 2  # times a refusal's latency. Quicker calls cannot be seen to fill slots.
+
+# A call with no reply is given up on, since its process may have died.
+_FIRST_PATIENCE = 30.0  # seconds
+_PATIENCE = 10  # times the usual latency
+_LEAST_PATIENCE = 2.0
+_SMOOTHING = 10  # replies, over which that is averaged
+
+# Stretching: by 1 + _STRETCH * progress ** 3, where a model's horizon of calls is a progress of 1.
+_STRETCH = 0.05
+_REGAIN = 60.0  # seconds that are worth as much, where calls are few
+_MOST_HASTE = 6  # times the progress of a call, however slow they are
+_RISEN = 3.0  # A model that has been stretched so far is out of date,
+_GONE = 100.0  # and by now the limit is taken to have gone.
+
+# Doubtful refusals.
+_RUN = 3.0  # of them is no chance
+_EXCUSED = 0.25  # of one by each acceptance, so that a server may be flaky up to one call in five
+_OUTAGE = 3.0  # seconds of them. Servers that say 503 for "too fast" make room again sooner.
+_OUTAGES_APART = 5  # times their length, or else they are a slow limit after all
+
+_DOUBTFUL_GROWTH = 1.4  # of the backoff, so that the end of an outage is noticed soon
+_LONGEST_DOUBTFUL_BACKOFF = 15.0
+_LONGEST_BACKOFF = 3600.0
+
+
+@dataclass(slots=True)
+class Calm:
+    """Calls are being accepted."""
+
+    progress: float = 0.0
+    suspicion: float = 0.0  # recent doubtful refusals
+    strays: int = 0  # those that taught nothing
+
+
+@dataclass(slots=True)
+class Stop:
+    """Calls are being refused. It keeps how things were before, and learns afresh from there."""
+
+    began: float
+    calm: Calm
+    calm_began: float
+    model: Model | None
+    refusals: Refusals | None
+    caller: int  # who has had all the refusals, or 0
+    is_doubtful: bool
+    is_unprovoked: bool  # whether it came after a quiet time, and so not for going too fast
+    is_penalty: bool
+    gate: Gate
+    earlier_rounds: Refusals | None = None  # without the one that is still coming in
+    round_size: int = 0
+    backoff: float = 0.0
+
+
+@dataclass(slots=True)
+class Learner:
+    """Tell it of each departure and each reply, and have calls pass its `gates`."""
+
+    gates: list[Gate] = field(default_factory=list)
+    flights: Gate = field(
+        default_factory=lambda: Gate(causes.CONCURRENCY, log=Log(UNLIMITED, _FIRST_PATIENCE))
+    )
+    risk: Gate = field(
+        default_factory=lambda: Gate(causes.CAUTION, log=Log(_LEAST_RISK, _FIRST_TRIP))
+    )
+    history: History = field(default_factory=History)
+    quotas: list[ShownQuota] = field(default_factory=list)
+    refusals: Refusals | None = None
+    most_accepted: float = 0.0  # in flight together
+    model: Model | None = None
+    phase: Calm | Stop = field(default_factory=Calm)
+    last_stop: Stop | None = None
+
+    trusted: int = 0  # calls that have left since a refusal last came as a surprise
+    latency: float = 0.0
+    quickest: float = UNLIMITED
+    accepted_at: float = -UNLIMITED
+    refused_at: float = 0.0  # when the latest round of refusals was heard of
+    suspected_at: float | None = None  # when a route was refused, if no call has passed since
+    room: float = 0.0  # the least that the latest reply showed any quota to have left
+    waits_differ: bool = False
+    asked: float = 0.0  # by the refusal that began the last stop
+    outage_until: float = 0.0  # before which another outage would be too much of a coincidence
+
+    def __post_init__(self) -> None:
+        self._choose_gates()
+
+    def depart(self, at: float, costs: Mapping[str, int], reports: bool) -> None:
+        """Count a call that is leaving."""
+        for gate in self.gates:
+            if reports or gate.cause not in (causes.CONCURRENCY, causes.CAUTION):
+                gate.spend(at, costs)
+        self.history.add(at)
+        self.trusted += 1
+
+    def hear(self, reply: Reply, left: Departure, at: float, sent: Mapping[str, int]) -> None:
+        """Take in what became of a call."""
+        flights, risk, outcome = self.flights.log, self.risk.log, reply.outcome
+        assert flights and risk  # noqa: PT018
+        for log in (flights, risk):
+            log.expire(at)
+            log.give_back(left.at, 1)
+        if outcome == UNREAD:
+            self.trusted = max(0, self.trusted - 1)
+            return
+        is_refusal = outcome != ACCEPTED
+        if is_refusal:
+            self.history.remove(left.at)
+            self.trusted = max(0, self.trusted - 1)
+        if reply.departure and outcome in (ACCEPTED, REFUSED, DOUBTFUL):
+            self._time(at - left.at, outcome)
+        heard = Heard(
+            at,
+            left,
+            reply.costs,
+            is_refusal,
+            reply.wait,
+            self.history,
+            flights,
+            sent,
+            self.quickest,
+            None if reply.departure else reply.strangers,
+        )
+        is_explained = self._hear_of_quotas(reply, heard)
+        if outcome == ACCEPTED:
+            self.room = reply.room
+            self._accepted(heard)
+        elif outcome in (REFUSED, DOUBTFUL) and not is_explained:
+            self._refused(heard, reply)
+        else:
+            self._not_counted(heard, reply)
+        self._choose_gates()
+
+    def resume(self, at: float) -> None:
+        """Let the next probe go now."""
+        if isinstance(self.phase, Stop) and self.phase.gate.bucket:
+            self.phase.gate.bucket.opens = min(self.phase.gate.bucket.opens, at)
+
+    def report(self, at: float) -> Learned | None:
+        """Return what is believed, if anything has been heard."""
+        model, quotas = self.model, tuple(each.report(at) for each in self.quotas)
+        if not (self.quickest < UNLIMITED or model or quotas):
+            return None
+        found = [
+            f"{each.remaining:g} of {each.limit or each.remaining:g} {each.unit} left, from replies"
+            for each in quotas
+        ] + ([f"{model}, from refusals"] if model else [])
+        cap = int(model.count) if isinstance(model, Slots) else None
+        rate = None if model is None or isinstance(model, Slots) else model.rate * self._stretch()
+        return Learned(quotas, rate, cap, "; ".join(found) or "no limit seen")
+
+    def due_after(self, calls: int, costs: Mapping[str, int], at: float) -> float | None:
+        """Return about when the last of so many calls would leave, if any limit is known."""
+        dues = [
+            each.due_after(calls * costs.get(each.gate.unit, each.gate.usual), at)
+            for each in self.quotas
+        ]
+        if isinstance(self.model, Slots):
+            dues.append(at + max(0, calls - self.model.count) * self.latency / self.model.count)
+        elif self.model:
+            dues.append(self.model.due_after(calls, at))
+        return max(dues, default=None)
+
+    def _time(self, latency: float, outcome: int) -> None:
+        flights, risk = self.flights.log, self.risk.log
+        assert flights and risk  # noqa: PT018
+        if latency < self.quickest:
+            self.quickest = latency
+            risk.span = min(latency, _LONGEST_TRIP) + JITTER / 2
+        if outcome == REFUSED:
+            risk.span = min(latency, 2 * self.quickest) + JITTER
+        if outcome == ACCEPTED:
+            self.latency += (latency - self.latency) / (_SMOOTHING if self.latency else 1)
+            patience = _PATIENCE * max(latency, self.latency)
+            flights.span = max(_LEAST_PATIENCE, patience, flights.span * (1 - 1 / _SMOOTHING))
+
+    def _hear_of_quotas(self, reply: Reply, heard: Heard) -> bool:
+        """Say whether one of them explains a refusal."""
+        is_explained, unmentioned, self.quotas = False, self.quotas, []
+        for quota in reply.quotas:
+            for known in unmentioned:
+                if known.gate.name == quota.name and known.gate.unit == quota.unit:
+                    unmentioned.remove(known)
+                    break
+            else:
+                known = ShownQuota.first_shown(quota, quota.name, quota.unit)
+            self.quotas.append(known)
+            is_explained |= known.hear(quota, heard)
+        if unmentioned:
+            self.quotas += [each for each in unmentioned if heard.departure.at < each.reset_at]
+            del self.quotas[MOST_QUOTAS:]
+        return is_explained
+
+    def _accepted(self, heard: Heard) -> None:
+        left = heard.departure
+        if left.at >= self.refused_at:  # or it flew beside calls that were refused
+            if isinstance(self.phase, Stop):
+                self._recover(self.phase, left.at)
+            if self.refusals and left.flying >= self.most_accepted:
+                self.most_accepted = left.flying + 1
+                if isinstance(self.model, Slots) and not Slots.explains(
+                    self.refusals, self._at_server(left.flying)
+                ):
+                    self.model, self.refusals = (
+                        Pace.of(left.flying / self.latency, 1, heard.at),
+                        None,
+                    )
+        if self.model and not isinstance(self.model, Slots):
+            self.model.hear(heard)
+        if isinstance(calm := self.phase, Calm):
+            calm.suspicion = max(0.0, calm.suspicion - _EXCUSED)
+            if self.model:
+                quiet = max(0.0, left.at - self.accepted_at) / _REGAIN
+                step = max(
+                    1 / self.model.horizon,
+                    min(quiet, _MOST_HASTE / max(HORIZON, self.model.horizon)),
+                )
+                calm.progress += step * (
+                    3 if calm.progress > 1.5 and self.model.horizon >= HORIZON / 2 else 1
+                )
+        if self.suspected_at is not None and left.at >= self.suspected_at:
+            self.suspected_at = None
+        self.accepted_at = max(self.accepted_at, left.at)
+
+    def _not_counted(self, heard: Heard, reply: Reply) -> None:
+        """Take in a call that was not sent, or whose refusal shows no hidden limit here."""
+        if self.model and not isinstance(self.model, Slots):
+            self.model.hear(heard)
+        stop = self.last_stop
+        if reply.outcome == OWN_FAULT and stop and stop.caller == reply.caller:
+            self.model, self.refusals, self.phase = stop.model, stop.refusals, stop.calm
+            self.last_stop = None
+        elif reply.outcome == REFUSED_ELSEWHERE:
+            self.suspected_at = heard.at
+
+    def _refused(self, heard: Heard, reply: Reply) -> None:
+        left, is_doubtful = heard.departure, reply.outcome == DOUBTFUL
+        is_new_round = left.at >= self.refused_at
+        if isinstance(self.phase, Stop) and is_new_round and self._has_probe_passed(self.phase):
+            self._recover(self.phase, next(self.history.entries(self.refused_at))[0])
+        if isinstance(stop := self.phase, Calm):
+            if not is_new_round or (is_doubtful and self._is_stray(stop)):
+                self._not_counted(heard, reply)
+                return
+            stop = self.phase = self._begin_stop(stop, heard, reply)
+        elif is_doubtful and not stop.is_doubtful:  # This vendor has a plainer way to say no.
+            self._not_counted(heard, reply)
+            return
+        elif is_new_round:
+            stop.earlier_rounds, stop.round_size = self.refusals, 0
+        stop.is_doubtful &= is_doubtful
+        stop.caller = reply.caller if reply.caller == stop.caller else 0
+        # Nothing is learned if the quota was spent before we came, or "too fast" has sounded otherwise.
+        is_out_of_character = stop.is_doubtful and self.last_stop and not self.last_stop.is_doubtful
+        if self.history.count(-1) and not is_out_of_character:
+            self._learn(stop, heard)
+        if stop.is_doubtful and left.at - stop.began > _OUTAGE and stop.began >= self.outage_until:
+            self.model, self.refusals = stop.model, stop.refusals
+        stop.round_size += 1
+        if is_new_round:
+            self.waits_differ |= bool(self.asked and heard.wait and heard.wait != self.asked)
+            self.refused_at, self.asked = heard.at, heard.wait
+            self._plan_probe(stop, heard)
+        if isinstance(self.model, Pace) and stop.gate.bucket:
+            self.model.restart(max(stop.gate.bucket.opens, heard.at + heard.wait))
+
+    def _has_probe_passed(self, stop: Stop) -> bool:
+        """Say whether a probe that has no reply yet is a slow call, and not a slow refusal."""
+        is_slow = not stop.is_doubtful and (self.latency > DELAY or not self.latency)
+        return self.history.count(self.refused_at) > (0 if is_slow else 2)
+
+    def _begin_stop(self, calm: Calm, heard: Heard, reply: Reply) -> Stop:
+        left, is_doubtful = heard.departure, reply.outcome == DOUBTFUL
+        if self.refusals and self._stretch() > _RISEN:
+            self.refusals = Refusals(longest_wait=self.refusals.longest_wait)
+        return Stop(
+            *(left.at, calm, self.refused_at, self.model, self.refusals, reply.caller, is_doubtful),
+            is_unprovoked=left.at - self.accepted_at > _OUTAGE and not left.flying,
+            is_penalty=heard.wait > _OUTAGE and heard.wait == self.asked and not self.waits_differ,
+            gate=Gate(causes.CAUTION if is_doubtful else causes.BACKOFF),
+        )
+
+    def _learn(self, stop: Stop, heard: Heard) -> None:
+        """Choose a model. Each refusal of a round does so afresh, as the counts become clear."""
+        assert self.risk.log
+        left, stretch = heard.departure, _stretch_at(stop.calm.progress)
+        is_measure = self.last_stop is not None and not stop.is_penalty
+        refused_until = left.at + (max(0.0, heard.wait - 1) if is_measure else 0)
+        in_flight = max(heard.flights.total(heard.at), left.flying - stop.round_size)
+        if 0 < self.latency < _SLOW_CALL * self.risk.log.span:
+            in_flight = 0
+        if stop.earlier_rounds:
+            self.refusals = stop.earlier_rounds.and_one(heard, refused_until, in_flight, 1)
+        else:
+            known = stop.refusals or Refusals()
+            known = replace(known, failures=known.failures + has_failed(stop.model, heard))
+            self.refusals = known.and_one(heard, refused_until, in_flight, stretch)
+        self.most_accepted = max(in_flight, self.most_accepted * (self.refusals.rounds > 1))
+        calls = self.history.count(stop.calm_began)
+        crowd = self.history.count(left.at - 2 * JITTER)
+        seconds = max(stop.began - stop.calm_began, JITTER)
+        lesson = Lesson(
+            heard, calls, seconds, stretch, refused_until - stop.began, crowd, stop.is_penalty
+        )
+        self.model = choose(stop.model, self.refusals, self._at_server(self.most_accepted), lesson)
+        if stretch < 1 + _STRETCH / 2 or type(self.model) is not type(stop.model):
+            self.trusted = 0
+
+    def _at_server(self, in_flight: float) -> float:
+        """Return how many of the calls in flight are surely at the server, and not on the way."""
+        assert self.risk.log
+        return (
+            in_flight / (1 + 2 * self.risk.log.span / self.latency) if self.latency else in_flight
+        )
+
+    def _is_stray(self, calm: Calm) -> bool:
+        """Say whether a doubtful refusal could well be chance."""
+        was_taught_so = self.last_stop is not None and self.last_stop.is_doubtful and self.model
+        if was_taught_so and calm.progress > 0.8 and not calm.strays:
+            return False
+        calm.suspicion, calm.strays = calm.suspicion + 1, calm.strays + 1
+        return calm.suspicion < _RUN
+
+    def _plan_probe(self, stop: Stop, heard: Heard) -> None:
+        """Let one call go after a backoff, and another after each trip that brings no refusal."""
+        assert self.risk.log
+        trip, model = self.risk.log.span, self.model
+        if stop.is_doubtful:
+            backoff = min(max(trip, _DOUBTFUL_GROWTH * stop.backoff), _LONGEST_DOUBTFUL_BACKOFF)
+        elif isinstance(model, Pace) and self.refusals:
+            backoff = max(
+                trip, 2 * stop.backoff, min(1 / model.rate, self.refusals.longest_wait) / 2
+            )
+        else:  # Only a window that has been found already says by itself when to try again.
+            is_known = isinstance(stop.model, Window) and not stop.backoff
+            backoff = max(trip if is_known or not model else WINDOWS[0], 2.5 * stop.backoff)
+        stop.backoff = backoff = 0.0 if heard.wait or isinstance(model, Slots) else backoff
+        stop.gate.bucket = Bucket(0, heard.at + min(backoff, _LONGEST_BACKOFF), 1 / trip, 0, True)
+
+    def _recover(self, stop: Stop, at: float) -> None:
+        lasted = self.refused_at - stop.began
+        is_outage = stop.is_doubtful and (lasted > _OUTAGE or stop.is_unprovoked)
+        is_out_of_character = stop.is_doubtful and self.last_stop and not self.last_stop.is_doubtful
+        if is_out_of_character or (is_outage and stop.began >= self.outage_until):
+            self.model, self.refusals, self.phase = (
+                stop.model,
+                stop.refusals,
+                Calm(stop.calm.progress),
+            )
+            self.outage_until = at + _OUTAGES_APART * lasted
+            self.trusted = self.history.count(-1)
+        else:
+            self.phase, self.last_stop = Calm(), stop
+            if self.refusals:
+                self.refusals.longest_wait = max(self.refusals.longest_wait, lasted, self.asked)
+
+    def _stretch(self) -> float:
+        return _stretch_at(self.phase.progress) if isinstance(self.phase, Calm) else 1.0
+
+    def _choose_gates(self) -> None:
+        if self.model and self._stretch() > _GONE:
+            self.model, self.refusals, self.phase = None, None, Calm()
+        flights, risk, model = self.flights.log, self.risk.log, self.model
+        assert flights and risk  # noqa: PT018
+        gates = [self.flights, *[quota.gate for quota in self.quotas]]
+        flights.size = UNLIMITED
+        if isinstance(model, Slots):
+            flights.size = math.floor(
+                max(model.count * self._stretch(), model.count + (self._stretch() > 1 + _STRETCH))
+            )
+        elif model:
+            model.stretch(self._stretch())
+            gates.append(model.gate)
+        if isinstance(self.phase, Stop):
+            gates.append(self.phase.gate)
+        shown = 0 if model else min(math.floor(self.room), _SHOWN_RISK)
+        risk.size = _LEAST_RISK + self.trusted // _ACCEPTED_PER_RISK + shown
+        if self.suspected_at is not None:
+            risk.size = 1
+        self.gates = [*gates, self.risk]
+
+
+def _stretch_at(progress: float) -> float:
+    return 1 + _STRETCH * progress**3

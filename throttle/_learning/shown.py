@@ -1,0 +1,233 @@
+"""The model of a quota that replies show."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from .._model import causes
+from .._model.allowance import CALLS, Bucket, Gate
+from .._model.checks import MAX_COUNT, REQUESTS
+from .._model.feedback import Quota
+from .._model.operations import Departure
+from .evidence import DELAY, JITTER, WINDOWS, Heard
+
+_UNDATED = 1.0  # seconds, after which to look again at a quota that does not say when it resets
+_ROUNDING = 2.0  # by which a reset can be late: whole seconds, against a Date in whole seconds
+_SHORT_WINDOW = 30  # seconds, up to which that lateness is worth keeping a log to avoid
+_CARRIED_OVER = 0.3  # of the limit, early in a window, is more than a rival would have spent
+_LARGEST_MARGIN = 0.2  # of the limit
+_MARGIN_LASTS = 30  # limits' worth of calls, about
+_TRICKLE = 1e-6  # as a rate: the bucket only probes, where the log says when there is room
+_MOST_DOUBT = 1.9
+_COST_SAMPLES = 100  # calls, over which an unstated cost is averaged
+_COST_SPREAD = 4  # times the usual, that such a cost can be
+
+
+@dataclass(slots=True)
+class ShownQuota:
+    """Hypothesis: `remaining` was true when the server counted the call, and we know what we sent.
+
+    The gate's bucket is our own account of what is left, which each reply corrects. It refills
+    steadily, or opens at the reset. In a short window the gate also has a log of our own calls,
+    which knows sooner than a rounded reset or a slow reply when they stop counting.
+    """
+
+    gate: Gate
+    limit: float = 0.0
+    window: float = 0.0  # as stated, or else the longest reset
+    longest: float = _UNDATED  # reset ever given, which bounds every wait
+    reset_at: float = 0.0
+    refills: bool = False
+    is_dated: bool = True  # whether replies say when it resets
+    spare: float = 0.0  # what is left beyond the bucket's level
+    margin: float = 0.0  # left for rivals
+    doubt: float = 0.0  # recent signs that our own log does not explain what is used
+
+    # Of the latest call to leave that has been answered.
+    number: int = 0
+    left_at: float = 0.0
+    remaining: float = 0.0
+
+    lows: list[list[float]] = field(default_factory=list)  # [counted by, remaining], ascending
+    samples: float = 0.0
+
+    @classmethod
+    def first_shown(cls, quota: Quota, name: str, unit: str) -> ShownQuota:
+        return cls(Gate(causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, name, unit))
+
+    def hear(self, quota: Quota, heard: Heard) -> bool:
+        """Take in what a reply said. Say whether this quota explains its refusal."""
+        left, gate = heard.departure, self.gate
+        is_latest, old_limit = left.sent[CALLS] > self.number, self.limit
+        if is_latest:
+            self.limit = max(quota.limit or self.limit, quota.remaining)
+            if gate.unit not in heard.costs and not heard.is_refusal:
+                self._weigh_calls(quota, left)
+        cost = heard.costs.get(gate.unit, gate.usual)
+        is_short = quota.remaining < max(1, cost * (1 if gate.unit == REQUESTS else _COST_SPREAD))
+        is_dated = quota.reset_after is not None or quota.window is not None
+        explains = heard.is_refusal and is_dated and is_short
+        if explains and self.limit == old_limit:
+            self.margin = min(self.margin + cost, _LARGEST_MARGIN * self.limit)
+            self.doubt += is_latest
+        elif self.margin or self.doubt:
+            fade = 1 - min(1.0, cost / (_MARGIN_LASTS * max(self.limit, 1)))
+            self.margin, self.doubt = self.margin * fade, self.doubt * fade
+        if is_latest:
+            if (
+                quota.remaining > self.remaining
+                and self._bucket().probes
+                and heard.strangers is None
+            ):  # A new window has begun, whatever its reset says.
+                self.reset_at = min(self.reset_at, heard.at)
+            self.number, self.left_at, self.remaining = left.sent[CALLS], left.at, quota.remaining
+            self.is_dated = is_dated
+        self._correct(quota, heard, cost, is_latest)
+        if explains and heard.wait and not self.refills:  # Retry-After beats the reset.
+            self.reset_at = self._bucket().opens = heard.at + heard.wait
+        return explains
+
+    def report(self, at: float) -> Quota:
+        """Return the quota as it is now believed to stand."""
+        is_back = self.is_dated and at >= self.reset_at and self._bucket().probes
+        left = self.limit if is_back else self._bucket().level_at(at) + self.spare
+        return Quota(
+            math.floor(min(max(0.0, left), self.limit) + 1e-9),
+            max(0.0, self.reset_at - at) if self.is_dated else None,
+            limit=self.limit or None,
+            window=None if self.refills else self.window or None,
+            unit=self.gate.unit,
+            name=self.gate.name,
+            refills=self.refills,
+        )
+
+    def due_after(self, amount: float, at: float) -> float:
+        """Return about when the last of `amount` would leave."""
+        bucket, lacking = self._bucket(), amount - self.report(at).remaining
+        if lacking <= 0 or not bucket.probes:
+            return at + max(0.0, lacking) / bucket.rate
+        window = self.gate.log.span if self.gate.log else self.window
+        reset_at = self.reset_at if self.reset_at > at else at + window
+        return reset_at + (math.ceil(lacking / max(self.limit, 1)) - 1) * window
+
+    def _bucket(self) -> Bucket:
+        assert self.gate.bucket
+        return self.gate.bucket
+
+    def _weigh_calls(self, quota: Quota, left: Departure) -> None:
+        """Learn what a call costs from how far the quota has fallen."""
+        gate, calls = self.gate, left.sent[CALLS] - self.number
+        if not self.number:
+            gate.usual = min(self.limit - quota.remaining, self.limit / _COST_SPREAD)
+            return
+        regained = self._bucket().rate * (left.at - self.left_at) if self.refills else 0.0
+        fall = min(self.remaining + regained, self.limit) - quota.remaining
+        if self.refills or fall >= 0:  # or else it has been reset
+            self.samples = min(self.samples + calls, max(calls, _COST_SAMPLES))
+            gate.usual = max(0.0, gate.usual + (fall - calls * gate.usual) / self.samples)
+
+    def _correct(self, quota: Quota, heard: Heard, cost: float, is_latest: bool) -> None:
+        """Bring our own account between the least and the most that the replies allow."""
+        bucket, left, at = self._bucket(), heard.departure, heard.at
+        own = (bucket.level if bucket.probes else bucket.level_at(at)) + self.spare
+        each = heard.average_cost(self.gate.unit, self.gate.usual)
+        is_current = at < self.reset_at
+        least = self._least_remaining(quota, heard)
+        if is_latest:
+            self._hear_of_return(quota, heard, cost)
+        rate = 0.0 if bucket.probes else bucket.rate
+        level = max(own, least - each * heard.unanswered_since(self.left_at - DELAY))
+        if is_latest:
+            later = heard.spent_since(self.gate.unit, self.gate.usual)
+            # Calls that left just after it may have overtaken it, and be in `remaining` already.
+            overtakers = 0.0 if self.margin > cost / 2 else min(later, each * heard.close_behind())
+            if own > self.limit:  # We had no account yet.
+                level = self.limit - each * heard.history.count(left.at - self.window)
+                level = max(level + rate * (at - left.at), least - later - each * left.flying)
+            level = min(level, quota.remaining + rate * (at - left.at) - later + overtakers)
+        if heard.strangers is not None:  # It may be older than what has been heard already.
+            level = max(0.0, quota.remaining - each * heard.strangers)
+            level = min(level, own + cost) if is_current else level
+        if heard.is_refusal and quota.remaining < cost:
+            level = min(level, quota.remaining)
+        self.spare = min(
+            round(self.margin) + rate * DELAY / 2 + cost * (self.gate.unit != REQUESTS),
+            max(0.0, self.limit - cost) / 2,
+        )
+        bucket.level = min(level, self.limit) - self.spare
+        bucket.size = max(0.0, self.limit - self.spare - (cost if bucket.probes else 0))
+        bucket.opens = max(self.reset_at, bucket.opens) if bucket.probes else at
+        if bucket.probes and heard.at < self.reset_at and not self.gate.log:
+            bucket.level = max(bucket.level, 0.0)
+        if self.gate.log:
+            heard.recount_in(self.gate.log, cost)
+        else:
+            lacking = min(cost, self.limit) + self.spare * (not bucket.probes)
+            bucket.rate = max(bucket.rate, lacking / self.longest)
+
+    def _least_remaining(self, quota: Quota, heard: Heard) -> float:
+        """Return the least among the latest call and those that may have been counted after it."""
+        lows, counted_by = self.lows, min(heard.at, heard.departure.at + DELAY)
+        while lows and lows[-1][1] >= quota.remaining:
+            counted_by = max(counted_by, lows.pop()[0])
+        lows.append([counted_by, quota.remaining])
+        while len(lows) > 1 and lows[0][0] <= self.left_at:
+            del lows[0]
+        return min(lows[0][1], self.remaining)
+
+    def _hear_of_return(self, quota: Quota, heard: Heard, cost: float) -> None:
+        """Work out how the quota comes back."""
+        bucket, left, used = self._bucket(), heard.departure, self.limit - quota.remaining
+        reset_after = (quota.window or _UNDATED) if quota.reset_after is None else quota.reset_after
+        reset_at = min(heard.at, left.at + DELAY) + reset_after
+        self.window = quota.window or max(self.window, reset_after)
+        self.longest = max(self.longest, reset_after)
+        self.refills = bool(quota.refills and quota.limit and quota.reset_after is not None)
+        # Each rounding of one reset narrows it down.
+        is_same = heard.at < self.reset_at and reset_at < self.reset_at + min(
+            _ROUNDING, self.window / 2
+        )
+        self.reset_at = min(self.reset_at, reset_at) if is_same and not self.refills else reset_at
+        if self.refills:
+            bucket.probes = False
+            if used > 0 and reset_after > 0:
+                bucket.rate = used / reset_after
+            return
+        age = self.window - reset_after + (1 if quota.window else _ROUNDING)
+        each = heard.average_cost(self.gate.unit, self.gate.usual)
+        unexplained = used - each * heard.history.count(left.at - age - DELAY)
+        if unexplained >= cost:
+            self.doubt = max(self.doubt, _MOST_DOUBT + 1)
+        # A weighted counter starts each window with what the last one carried over.
+        was_weighted = not bucket.probes and self.number > left.sent[CALLS] - 1 and is_same
+        is_early = reset_after > self.window / 2
+        is_weighted = was_weighted or (
+            is_early
+            and unexplained > _CARRIED_OVER * self.limit
+            and left.at > self.window - reset_after + 1
+        )
+        if is_weighted and not heard.is_refusal and reset_after:
+            if not was_weighted:
+                bucket.rate = max(unexplained, cost) / reset_after
+            bucket.probes = False
+        else:
+            bucket.probes, bucket.opens = True, self.reset_at
+            bucket.rate = max(self.limit, cost, 1) / max(self.window, JITTER)
+        self._keep_log(quota, heard, cost)
+
+    def _keep_log(self, quota: Quota, heard: Heard, cost: float) -> None:
+        if not (
+            self.doubt < _MOST_DOUBT
+            and quota.limit
+            and self.is_dated
+            and self.window <= _SHORT_WINDOW + 1
+        ):
+            self.gate.log = None
+            return
+        # An epoch time makes a window that is not on the clock look a second longer than it is.
+        span = quota.window or self.window - (self.window - 1 in WINDOWS)
+        if self.gate.log is None or self.gate.log.span != span + JITTER:
+            self.gate.log = heard.history.as_log(self.limit, span + JITTER, heard.at, cost)
+        self.gate.log.size = self.limit
+        self._bucket().rate = _TRICKLE

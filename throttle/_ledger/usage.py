@@ -1,0 +1,216 @@
+"""What one key has spent under typed rules: its meters, and the holds that have yet to land."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from .._model.charges import Rate
+from .._model.checks import MAX_WAIT
+from .._model.operations import (
+    CANCELLED,
+    LINE,
+    RETURNED,
+    RUNNING,
+    RUNNING_CALLS,
+    TIME,
+    UNTIL_RENEWED,
+    Finish,
+    Refusal,
+    Take,
+)
+from .algorithms import METERS
+from .fixed_window import FixedWindow
+from .holds import Holds
+from .meter import Meter
+from .timers import EndlessTimers, Timers
+
+NOBODY: Mapping[str, int] = {}
+_NO_WAIT = (0, TIME)
+
+
+class Host:
+    """What an account needs of the store that keeps it. These answers suit memory."""
+
+    __slots__ = ()
+
+    lease = 10 * MAX_WAIT  # Nobody can die and leave a slot in another's memory.
+
+    def timers(self, kind: str) -> Timers:
+        """Return an empty place for timers."""
+        return EndlessTimers() if kind == "slot" else Timers()
+
+    def unix_offset(self) -> int:
+        """Return what to add to the account's time to get Unix time."""
+        return 0
+
+
+class Usage:
+    """The part of an account that rules are about. `changed` says that it must be stored again."""
+
+    __slots__ = ("host", "meters", "holds", "epoch", "changed")
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.meters: dict[str, Meter] = {}
+        self.holds: Holds | None = None
+        self.epoch = 0
+        self.changed = False
+
+    def fit_rules(
+        self, take: Take, now: int, ahead: Mapping[str, int], looks_only: bool
+    ) -> Sequence[Rate] | Refusal:
+        """Return the rate that would pay for each rule, or the longest wait."""
+        charges = take.charges
+        longest, blamed, worst, payers = 0, None, TIME, charges.mains
+        for rule, main, burst, amount in () if charges.exempt else charges.items:
+            others = ahead.get(rule.unit, 0) if ahead else 0
+            wait = self._wait(main, take, now, amount, others, looks_only)
+            if wait is _NO_WAIT:
+                continue
+            if burst and amount:  # A cost of 0 always fits a burst, and must not slip past debt.
+                burst_wait = self._wait(burst, take, now, amount, others, looks_only)
+                if burst_wait < wait:
+                    wait, payers = burst_wait, [burst if each is main else each for each in payers]
+            if wait[0] > longest:
+                longest, blamed = wait[0], rule
+            worst = max(worst, wait[1])
+        return Refusal(longest, blamed, worst) if longest or worst else payers
+
+    def spend(self, take: Take, payers: Sequence[Rate], now: int) -> int:
+        """Charge or hold a call's cost, and return when it lands."""
+        charges = take.charges
+        amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
+        if take.hold and amounts:
+            ends = now + (take.hold if take.hold != UNTIL_RENEWED else self.host.lease)
+            self.holds = self.holds or Holds(self.host.timers("hold"))
+            self.holds.add((ends, take.call_id, now, (True, amounts)), payers)
+            return ends
+        for rate in payers:
+            if amount := amounts.get(rate.id):
+                self._charge(rate, now, amount, take.refundable)
+        return now
+
+    def settle(self, finish: Finish, now: int) -> int:
+        """Correct a call's cost, and end its hold if it has ended. Return when its charge lands."""
+        ending, holds, stamp = finish.ending, self.holds, finish.receipt.stamp
+        amounts = NOBODY
+        if hold := holds and holds.pop(finish.call_id):
+            ends, _, since, (_, amounts) = hold
+        for rate, change in finish.changes:
+            if change > 0:
+                self._charge(rate, now, change, False)
+            elif hold:
+                amounts = {**amounts, rate.id: amounts[rate.id] + change}
+            elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
+                self.meters[rate.id].refund(now, stamp, -change)
+        if holds and hold:
+            if ending == RETURNED:
+                self._land(holds, amounts, stamp := now)
+            elif ending != CANCELLED:
+                rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
+                holds.add((ends, finish.call_id, since, (ending == RUNNING, amounts)), rates)
+        return stamp
+
+    def land_ended_holds(self, now: int) -> None:
+        """Charge the holds whose time is up."""
+        while self.holds and (hold := self.holds.pop_ended(now)):
+            ends, _, _, (_, amounts) = hold
+            self._land(self.holds, amounts, ends)
+
+    def left_under_rules(self, take: Take, now: int) -> list[tuple[int, int]]:
+        """Return what remains under each rule, and the time until all of it is back."""
+        usage, holds = [], self.holds
+        for _, main, burst, _ in take.charges.items:
+            remaining = reset_after = 0
+            for rate in (main, burst) if burst else (main,):
+                meter = self._meter(rate, take, now, looks_only=True)
+                held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
+                used = (meter.used(now) if meter else 0) + (held.total if held else 0)
+                remaining += max(0, rate.size - used)
+                reset_after = max(reset_after, self._wait(rate, take, now, rate.size, 0, True)[0])
+            usage.append((remaining, reset_after))
+        return usage
+
+    def meters_in_use(self, now: int) -> list[tuple[str, int, int, int]]:
+        """Return the rate's id, count and size for each, and what counts."""
+        rates = ((meter.rate, meter.used(now)) for meter in self.meters.values())
+        return [(rate.id, rate.count, rate.size, used) for rate, used in rates if used]
+
+    def drop_spent_meters(self, now: int) -> None:
+        """Forget the meters in which nothing counts. That changes no answer, so it can wait."""
+        for rate_id, meter in tuple(self.meters.items()):
+            if meter.expiry(now) <= now:
+                del self.meters[rate_id]
+        if not self.meters and not (self.holds and self.holds.timers.count):
+            self.epoch = 0
+
+    def drained_at(self, now: int) -> int:
+        """Return the time from which nothing counts."""
+        ends = [now, *[meter.expiry(now) for meter in self.meters.values()]]
+        if self.holds and self.holds.timers.count:
+            for held in self.holds.by_rate.values():
+                rate, meter = held.rate, self.meters.get(held.rate.id)
+                landed = max(self.holds.timers.latest(), meter.expiry(now) if meter else now)
+                windows = 2 if rate.calendar else 1  # A day can have 25 hours.
+                if rate.algorithm == "token_bucket":
+                    windows += (held.total + (meter.used(now) if meter else 0)) // rate.count
+                ends.append(landed + windows * rate.window)
+        return max(ends)
+
+    def _meter(self, rate: Rate, take: Take, now: int, looks_only: bool) -> Meter | None:
+        meter = self.meters.get(rate.id)
+        if meter is None or meter.rate is rate:
+            return meter
+        current = meter.under(rate, now, take.rules_age)
+        if current is not meter and not looks_only:
+            self.meters[rate.id], self.changed = current, True
+        return current
+
+    def _wait(
+        self, rate: Rate, take: Take, now: int, amount: int, others: int, looks_only: bool
+    ) -> tuple[int, int]:
+        """Return the time until `amount` fits beside what is held and what `others` wait for."""
+        if amount > rate.size:
+            return MAX_WAIT, TIME
+        if amount + others > rate.size:
+            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], LINE
+        meter, holds = self._meter(rate, take, now, looks_only), self.holds
+        held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
+        need = amount + others + (held.total if held else 0)
+        if not (holds and held) or need <= rate.size:
+            wait = meter.wait(rate, now, need) if meter else 0
+            return (min(wait, MAX_WAIT), TIME) if wait else _NO_WAIT
+
+        # Some holds must be charged and drain first. At best, the running calls return now.
+        meter, at = meter.scratch(now) if meter else None, now
+        if held.running:
+            meter, need = self._charged(meter, rate, now, held.running), need - held.running
+        for ends, _, _, (is_running, amounts) in holds.timers if need > rate.size else ():
+            if not is_running and (part := amounts.get(rate.id)):
+                meter, need, at = self._charged(meter, rate, ends, part), need - part, ends
+                if need <= rate.size:
+                    break
+        wait = at - now + (meter.wait(rate, at, min(need, rate.size)) if meter else 0)
+        return min(wait, MAX_WAIT), RUNNING_CALLS if held.running else TIME
+
+    def _charged(self, meter: Meter | None, rate: Rate, at: int, amount: int) -> Meter:
+        meter = meter or METERS[rate.algorithm](rate, at)
+        if rate.calendar and isinstance(meter, FixedWindow) and at >= meter.closes:
+            offset = self.host.unix_offset()
+            meter.open(at, rate.calendar.boundary_after(at + offset) - offset)
+        meter.take(rate, at, amount, True)
+        return meter
+
+    def _charge(self, rate: Rate, at: int, amount: int, refundable: bool) -> None:
+        meter = self.meters.get(rate.id)
+        if meter is None or rate.calendar:
+            meter = self.meters[rate.id] = self._charged(meter, rate, at, amount)
+        else:
+            meter.take(rate, at, amount, True)
+        if refundable:
+            meter.expect_refund(at)
+
+    def _land(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
+        for rate_id in amounts:
+            if amount := amounts[rate_id]:
+                self._charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)

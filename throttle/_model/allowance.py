@@ -1,0 +1,150 @@
+"""What a learner allows, in a form that a store can enforce. Times are seconds.
+
+This is part of the stored formats, and stores/redis/lua/allowance.lua is its copy.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+CALLS = ""  # as a unit: each call is 1, whatever its cost
+UNLIMITED = 1e15  # JSON has no infinity.
+LOG_ENTRIES = 32  # about, however many calls: a call then counts at most 3% too long
+
+
+@dataclass(slots=True)
+class Bucket:
+    """Has `level`, which from `opens` on rises at `rate` up to `size`.
+
+    If it `probes`, then from `opens` on one call may overdraw it.
+    """
+
+    level: float
+    opens: float
+    rate: float
+    size: float
+    probes: bool = False
+
+    def level_at(self, at: float) -> float:
+        if at <= self.opens or self.level >= self.size:
+            return self.level
+        level = self.level + self.rate * (at - self.opens)
+        return level if level < self.size else self.size
+
+    def due(self, at: float, cost: float, others: float) -> float:
+        """Return when `cost` fits beside what `others` wait for."""
+        if self.level >= cost + others:
+            return at
+        need = min(others if self.probes else cost + others, self.size)
+        return self.opens + max(0.0, need - self.level) / self.rate
+
+    def spend(self, at: float, cost: float) -> None:
+        self.level = self.level_at(at) - cost
+        if at > self.opens:
+            self.opens = at
+
+
+@dataclass(slots=True)
+class Log:
+    """Allows `size` in any `span`. Calls close in time share an entry, with the latest's time."""
+
+    size: float
+    span: float
+    times: list[float] = field(default_factory=list)
+    amounts: list[float] = field(default_factory=list)
+    dropped: float = -1.0  # the time of the latest entry that has run out
+
+    def expire(self, at: float) -> None:
+        times = self.times
+        if times and times[0] + self.span <= at:
+            count = max(1, bisect_right(times, at - self.span))
+            self.dropped = times[count - 1]
+            del times[:count], self.amounts[:count]
+
+    def total(self, at: float) -> float:
+        """Return what counts."""
+        self.expire(at)
+        return sum(self.amounts)
+
+    def due(self, at: float, cost: float, others: float) -> float:
+        """Return when `cost` fits beside what `others` wait for."""
+        excess = self.total(at) + min(cost + others, self.size) - self.size
+        for time, amount in zip(self.times, self.amounts, strict=True) if excess > 0 else ():
+            at, excess = time + self.span, excess - amount
+            if excess <= 0:
+                break
+        return at
+
+    def spend(self, at: float, cost: float) -> None:
+        times = self.times
+        index = bisect_left(times, at)
+        if 0 < index < len(times) and times[index] - at < self.span / LOG_ENTRIES:
+            self.amounts[index] += cost
+        elif 1 < index == len(times) and at - times[-2] < self.span / LOG_ENTRIES:
+            times[-1] = at
+            self.amounts[-1] += cost
+        else:
+            times.insert(index, at)
+            self.amounts.insert(index, cost)
+
+    def give_back(self, spent_at: float, cost: float) -> None:
+        """Undo `spend`, unless that has run out. Only a learner does this."""
+        index = bisect_left(self.times, spent_at)
+        if spent_at > self.dropped and index < len(self.times):
+            self.amounts[index] -= cost
+            if self.amounts[index] <= 0:
+                del self.times[index], self.amounts[index]
+
+
+@dataclass(slots=True)
+class Gate:
+    """One learned limit. A call passes if either the `bucket` or the `log` has room for it.
+
+    `cause` and `name` say what a refused call waits for. A call that states no cost in `unit` is
+    taken to cost `usual`.
+    """
+
+    cause: str
+    bucket: Bucket | None = None
+    log: Log | None = None
+    name: str = ""
+    unit: str = CALLS
+    usual: float = 1.0
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.unit}".strip()
+
+    def due(self, at: float, costs: Mapping[str, int], ahead: Mapping[str, int]) -> float:
+        """Return when a call may go, leaving room for the costs of those `ahead`."""
+        cost = costs.get(self.unit, self.usual)
+        others = ahead.get(self.unit, self.usual) if ahead else 0.0
+        due = self.bucket.due(at, cost, others) if self.bucket else UNLIMITED
+        if self.log and due > at:
+            due = min(due, self.log.due(at, cost, others))
+        return due if cost > 0 else at
+
+    def spend(self, at: float, costs: Mapping[str, int]) -> None:
+        cost = costs.get(self.unit, self.usual)
+        if self.bucket:
+            self.bucket.spend(at, cost)
+        if self.log and cost > 0:
+            self.log.expire(at)
+            self.log.spend(at, cost)
+
+    def encode(self) -> list[Any]:
+        """Return it as plain values."""
+        bucket, log = (
+            [getattr(part, name) for name in part.__slots__] if part else False
+            for part in (self.bucket, self.log)
+        )
+        return [self.cause, bucket, log, self.name, self.unit, self.usual]
+
+    @classmethod
+    def decode(cls, fields: list[Any]) -> Gate:
+        """Undo `encode`."""
+        cause, bucket, log, *rest = fields
+        return cls(cause, Bucket(*bucket) if bucket else None, Log(*log) if log else None, *rest)

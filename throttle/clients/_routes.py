@@ -1,0 +1,65 @@
+"""The default key and route of a request."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._model.route import Route, route_to
+
+_CREDENTIALS = frozenset(
+    (
+        *("authorization", "x-api-key", "api-key", "apikey", "x-goog-api-key", "x-auth-token"),
+        *("private-token", "x-shopify-access-token", "x-mbx-apikey", "dd-api-key"),
+    )
+)
+_CREDENTIAL_IN_URL = re.compile(r"[?&](?:key|api_?key|access_token)=([^&#]*)")
+_SIGNER = re.compile(r'(?:Credential|oauth_token|username|keyId)="?([^/",\s]+)')
+
+_SMALL_BODY = 4096  # bytes. A larger one is searched, and not parsed.
+_MODEL = re.compile(rb'"model"\s{0,9}:\s{0,9}"([^"\\]{1,200})"')
+_MOST_LOOKS = 20
+
+
+def host_and_port(request: Any) -> Hashable:
+    """The default key."""
+    url = urlsplit(str(request.url))
+    return url.hostname, url.port or (443 if url.scheme in ("https", "wss") else 80)
+
+
+def route_for(request: Any, body: object) -> Route:
+    """The default route: the method, the path, the credential, and a JSON body's model."""
+    url = str(request.url)
+    return route_to(url, request.method.upper(), f"{credential_of(request, url)} {_model_in(body)}")
+
+
+def credential_of(request: Any, url: str) -> str:
+    """Return what says who is calling."""
+    found = [str(value) for name, value in request.headers.items() if name.lower() in _CREDENTIALS]
+    # A signature differs from one request to the next, and its signer does not.
+    found = [signer[1] if (signer := _SIGNER.search(each)) else each for each in found]
+    return " ".join(found + _CREDENTIAL_IN_URL.findall(url) if "?" in url else found)
+
+
+def _model_in(body: object) -> str:
+    if isinstance(body, str):
+        body = body.encode("utf-8", "replace")
+    if not isinstance(body, bytes) or not body[:64].lstrip().startswith(b"{"):
+        return ""
+    if len(body) <= _SMALL_BODY:
+        with suppress(ValueError, RecursionError):
+            model = json.loads(body).get("model") if b'"model"' in body else None
+            return model if isinstance(model, str) else ""
+        return ""
+    # Within a string the quotes would be escaped, so each match is a key of some object.
+    found = _MODEL.search(body, 0, _SMALL_BODY)
+    if not found or re.search(rb"[{\[]", body[body.index(b"{") + 1 : found.start()]):
+        found, at = None, len(body)
+        for _ in range(_MOST_LOOKS):
+            if (at := body.rfind(b'"model"', 0, at)) < 0 or (found := _MODEL.match(body, at)):
+                break
+    return found[1].decode("utf-8", "replace") if found else ""

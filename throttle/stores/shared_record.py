@@ -1,0 +1,122 @@
+"""A limiter's record on a shared store: read about once a second, while it has calls or waiters."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+from collections.abc import Iterator
+from heapq import nlargest
+from typing import Any
+
+from .._model.checks import DAY, MAX_DURATION, SECOND
+from .._model.events import log
+from .._model.keys import digest_of
+from .._model.operations import Note, Notes
+from .._system.clock import ClockLike, real_seconds
+from .._system.process import process
+from .._system.sleepers import new_sleeper, run_to_end
+from .letters import Address, Letter
+from .link import Link
+from .record import LIMITER, OVERRIDE, PAUSE, PROCESS, Record
+
+# Real seconds.
+_PERIOD = 1.0
+_TRUSTED = 1.8  # after which a call waits for a new copy, so that an order takes two at most
+_LOOK = 0.002  # between looks at whether that has come
+
+_LISTED = 30 * DAY  # for which a limiter is listed after its last call
+_PRESENT = 10 * SECOND  # the same, for a process
+_WAITERS_LAST = 3 * SECOND  # A process that still had them would have said so again.
+_MOST_KEYS = 50  # with waiters, that a process names
+
+
+def record_id(link: Link, name: str) -> bytes:
+    """Return the id of a record. It is filed as an account of the name that no limiter can have."""
+    return link.driver.id_of("", name.encode())
+
+
+def processes_in(notes: Notes) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the field of each process, and its `host`, `pid`, `waiting` and `keys`."""
+    for field, (text, left) in notes.items():
+        if field.startswith(PROCESS):
+            is_current = left > _PRESENT - _WAITERS_LAST
+            yield field, json.loads(text) | ({} if is_current else {"waiting": 0, "keys": {}})
+
+
+class SharedRecord(Record):
+    """This process's copy. A failure to read or write it fails no call."""
+
+    def __init__(self, link: Link, address: Address, clock: ClockLike | None) -> None:
+        super().__init__(clock)
+        self.current_until = -math.inf  # in real seconds. Until then, a call need do nothing here.
+        self._link = link
+        self._address = address
+        self._read_at = self._written_at = -math.inf
+        self._reading: Letter | None = None
+        self._forks = process.forks
+
+    def give(self, field: str, text: str | None, length: int | None = None) -> None:
+        changes = {field: None if text is None else (text, length or MAX_DURATION)}
+        letter = self._letter(Note(changes, (OVERRIDE, PAUSE)))  # whose answer is heard in its turn
+        run_to_end(self._link.outbox_for(self._address.id).deliver(letter, is_async=False))
+        if letter.error:
+            raise self._link.as_raised(letter.error)
+
+    def begin_reading(self, is_call: bool) -> bool:
+        now = real_seconds()
+        if now < self.current_until or (not is_call and now < self._read_at + _PERIOD):
+            return False
+        outbox = self._link.outbox_for(self._address.id)
+        is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
+        if not (is_on_its_way or now < self._written_at + _PERIOD or outbox.is_resting()):
+            self._forks, self._written_at = process.forks, now if is_call else self._written_at
+            self._reading = self._letter(Note(self._news() if is_call else {}, (OVERRIDE, PAUSE)))
+            outbox.post(self._reading)
+        return now >= self._read_at + _TRUSTED and not outbox.outage
+
+    async def finish_reading(self, is_async: bool) -> None:
+        letter, deadline = self._reading, real_seconds() + self._link.driver.timeout
+        while letter and not letter.is_done and real_seconds() < deadline:
+            await new_sleeper(is_async).sleep(_LOOK)
+
+    async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
+        letter, outbox = self._letter(Note({}, None)), self._link.outbox_for(self._address.id)
+        if not outbox.outage:
+            await outbox.deliver(letter, is_async)
+        if not letter.answers:
+            return 0
+        digest, own = digest_of(key).hex(), self._own_field()
+        others = (each["keys"] for field, each in processes_in(letter.answers[0]) if field != own)
+        return sum(keys[digest][0] for keys in others if digest in keys)
+
+    def _letter(self, note: Note) -> Letter:
+        letter = Letter([(self._address, note)])
+        letter.on_answer = self._hear
+        return letter
+
+    def _hear(self, answers: Any) -> None:
+        self._read_at = real_seconds()
+        self.current_until = self._written_at + _PERIOD
+        try:
+            self.adopt_notes(answers[0])
+        except (ValueError, LookupError, TypeError) as error:
+            log.error("limiter %r: its record cannot be read", self._address.name, exc_info=error)
+
+    def _own_field(self) -> str:
+        return f"{PROCESS}{self._link.driver.owner}"
+
+    def _news(self) -> dict[str, tuple[str, int] | None]:
+        if not (followers := self.followers()):
+            return {}
+        waiters = followers[0].waiters()  # Limiters of one name share their lines.
+        busiest = nlargest(_MOST_KEYS, waiters, key=lambda each: each[1])
+        own = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "waiting": sum(count for _, count, _ in waiters),
+            "keys": {digest_of(key).hex(): (count, reason) for key, count, reason in busiest},
+        }
+        about = json.dumps(followers[0].describe())
+        return {LIMITER: (about, _LISTED), self._own_field(): (json.dumps(own), _PRESENT)}
