@@ -7,24 +7,25 @@ import threading
 import time
 import uuid
 from functools import partial
-from operator import truediv
 from statistics import median
 
 import limits
 import limits.aio.storage
 import limits.aio.strategies
-import pytest
 
 from calls import HOUR
-from servers import RedisServer
+from distant import round_trips_of_a_batch
+from relay import Relay
+from servers import PostgresServer, RedisServer
 from stores import maker
-from support import ROOT, processes, released_source, run_python
+from support import ROOT, processes, until
 from throttle import rate_limited
 from timing import target
 
 PLENTY = 10**6  # a second
 MODES = ("raise", "block")
 ROUNDS = 3
+TASKS_BY_DELAY = {0: (100, 1000), 2: (100, 200, 1000), 10: (100, 200), 20: (100, 1000)}  # ms
 
 RELAY = """
 import sys
@@ -34,14 +35,6 @@ from relay import Relay
 input("ready\\n")
 with Relay(int(sys.argv[2]), float(sys.argv[3])) as relay:
     input(f"{relay.port}\\n")
-"""
-ONE_CALLER = """
-import sys, timeit
-from throttle import rate_limited
-
-for hold in (0, 5):
-    limited = rate_limited(10**6, 3600, hold=hold, name=f"{sys.argv[1]}{hold}", store=sys.argv[2])
-    print(min(timeit.repeat(limited(lambda: None), number=200, repeat=5)))
 """
 HAMMER = """
 import sys, time
@@ -105,7 +98,8 @@ async def theirs(url, tasks):
 
 def compare(url, tasks):
     peer = asyncio.run(theirs(url, tasks))
-    return [asyncio.run(ours(url, tasks, mode)) / peer for mode in MODES]
+    rates = [asyncio.run(ours(url, tasks, mode)) for mode in MODES]
+    return [*(rate / peer for rate in rates), min(rates)]
 
 
 def blocking_threads(url, count):
@@ -126,17 +120,52 @@ def blocking_threads(url, count):
 
 def network():
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
-        for milliseconds in (0, 2, 20):
+        for milliseconds, counts in TASKS_BY_DELAY.items():
             print(f"\nRedis behind a relay that adds {milliseconds} ms")
             with delayed(server, milliseconds) as url:
-                for tasks in (100, 1000):
+                for tasks in counts:
                     rounds = [compare(url, tasks) for _ in range(ROUNDS)]
-                    for mode, ratios in zip(MODES, zip(*rounds, strict=True), strict=True):
-                        title = f"{tasks} tasks, {milliseconds} ms, mode={mode!r}, over limits,"
-                        target(title, median(ratios), at_least=1.5)
+                    *ratios, rate = map(median, zip(*rounds, strict=True))
+                    title = f"{tasks} tasks, {milliseconds} ms,"
+                    # There, both are held to one call for each task and round trip.
+                    is_at_ceiling = (tasks, milliseconds) == (100, 20)
+                    for mode, ratio in zip(MODES, ratios, strict=True):
+                        bound = 1 if is_at_ceiling else 1.5
+                        target(f"{title} mode={mode!r}, over limits,", ratio, at_least=bound)
+                    if is_at_ceiling:
+                        share = rate / (tasks / (milliseconds / 1000))
+                        target(f"{title} % of the ceiling", 100 * share, at_least=85)
                 if milliseconds == 20:
                     ratio = blocking_threads(url, 50) / blocking_threads(url, 1)
                     target("calls in a round trip from 50 blocking threads", ratio, at_least=30)
+
+
+def distant_postgres():
+    print("\nPostgreSQL behind a relay that adds 15 ms, with calls running on each of 250 keys")
+
+    async def measure(url, running):
+        limiter, keys = maker(url)(100, 60, max_in_flight=running), range(250)
+        started, release = [], asyncio.Event()
+
+        async def call(key):
+            async with limiter.permit(key):
+                started.append(key)
+                await release.wait()
+
+        began = time.perf_counter()
+        calls = asyncio.gather(*(call(key) for key in [*keys] * running))
+        await until(lambda: len(started) == len(keys) * running, timeout=120)
+        release.set()
+        await calls
+        return (time.perf_counter() - began) / len(started)
+
+    with PostgresServer() as server, Relay(server.port, 0.015) as relay:
+        url = server.url_at(relay.port)
+        rounds = [[asyncio.run(measure(url, count)) for count in (10, 6)] for _ in range(ROUNDS)]
+        ratio = median(ten / six for ten, six in rounds)
+        target("the time for each call with ten running, over six,", ratio, at_most=2)
+        trips = round_trips_of_a_batch(server, relay)
+        target("the count of round trips for a batch", trips, at_most=6)
 
 
 def waiting_keys():
@@ -191,20 +220,3 @@ def sqlite_processes():
     ratio = median(many / few for few, _, many, _ in rounds)
     target("the calls of 32 processes over those of 4", ratio, at_least=0.5)
     target("the count of errors with 32 processes", sum(each[3] for each in rounds), at_most=0)
-
-
-def one_caller():
-    print("\none sync caller: its time over that of version 0.1")
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
-        if not released_source(folder):
-            pytest.skip("the git history is missing")
-
-        def seconds(store, cwd):
-            url = store or f"sqlite:///{folder}/{uuid.uuid4().hex}.db"
-            return map(float, run_python(ONE_CALLER, uuid.uuid4().hex, url, cwd=cwd).split())
-
-        for name, store in {"SQLite": None, "Redis": server.url}.items():
-            rounds = [map(truediv, seconds(store, ROOT), seconds(store, folder)) for _ in range(5)]
-            plain, held = map(median, zip(*rounds, strict=True))
-            target(f"{name}: a plain call over 0.1's", plain, at_most=1)
-            target(f"{name}: a call with a hold over 0.1's", held, at_most=1)

@@ -1,17 +1,17 @@
-"""Learning against simulated vendors, beside botocore's adaptive mode."""
+"""Learning against simulated vendors, beside plain backing off and botocore's adaptive mode."""
 
 import asyncio
 import contextlib
 from concurrent.futures import ProcessPoolExecutor
-from statistics import mean
 from types import SimpleNamespace
 
 from botocore.exceptions import CapacityNotAvailableError
 from botocore.retries import adaptive, bucket, throttling
 
 import pictures
-from simulation import SCENARIOS, Leaky, Scenario, learning, simulate
+from simulation import Leaky, Scenario, learning, simulate
 from timing import target
+from trials import KINDS, Trial, backing_off, judge, summary
 
 
 def botocore_adaptive(scenario, clock):
@@ -34,9 +34,9 @@ def botocore_adaptive(scenario, clock):
                 await asyncio.sleep(tokens._sleep_amount(1) + 1e-6)
 
     def decorate(call):
-        async def limited(cost):
+        async def limited(*args):
             await acquire()
-            limiter.on_receiving_response(reply=(reply := await call(cost)))
+            limiter.on_receiving_response(reply=(reply := await call(*args)))
             return reply
 
         return limited
@@ -45,36 +45,33 @@ def botocore_adaptive(scenario, clock):
 
 
 CONTENDERS = {"throttle": learning, "botocore's adaptive mode": botocore_adaptive}
+JUDGED = CONTENDERS | {"no limiter, backing off": backing_off}
 CHANGING = Scenario("changing", ((Leaky, 20, 1),), change=0.4, change_back=True)
+TRIALS = [Trial.draw(seed) for seed in range(1000, 1150)]
 
 
-def percentages(scenario):
-    results = [simulate(scenario, limited) for limited in CONTENDERS.values()]
-    return [100 * share for result in results for share in (result.used, result.refused)]
+def judged(trial):
+    return judge(trial, JUDGED.values())
 
 
 def simulation():
-    print(f"\n{'simulated vendors: % used and % refused':<44}{'throttle':>14}{'botocore':>17}")
-    rows = {}
     with ProcessPoolExecutor() as pool:
-        for scenario, row in zip(SCENARIOS, pool.map(percentages, SCENARIOS), strict=True):
-            rows[scenario] = row
-            print("  {:<42}{:>7.1f}{:>7.2f}{:>10.1f}{:>7.2f}".format(scenario.name, *row))
-    shown, bare = ([each for each in rows if each.shown == kind] for kind in (True, False))
-    for title, group in (("headers", shown), ("no headers", bare)):
-        means = [mean(column) for column in zip(*map(rows.get, group), strict=True)]
-        print(
-            "  {:<42}{:>7.1f}{:>7.2f}{:>10.1f}{:>7.2f}".format(
-                f"mean of {len(group)}, {title}", *means
+        rows = dict(zip(TRIALS, pool.map(judged, TRIALS), strict=True))
+    for kind in (*KINDS, "all"):
+        group = [row for trial, row in rows.items() if kind in (trial.kind, "all")]
+        print(f"\n{f'{len(group)} random vendors, {kind}':<34}speed  worst tenth  refused  harmed")
+        results = [*map(summary, zip(*group, strict=True))]
+        for name, each in zip(JUDGED, results, strict=True):
+            print(
+                "  {:<30}{speed:7.1%}{tenth:13.1%}{refused:9.2%}{harmed:8.1%}".format(
+                    name, **vars(each)
+                )
             )
-        )
-    target("the mean % used with no headers", means[0], at_least=90)
-    target("the mean % refused with no headers", means[1], at_most=0.5)
-    target("the most % refused with no headers", max(rows[each][1] for each in bare), at_most=1)
-    target("the least % used with headers", min(rows[each][0] for each in shown), at_least=93)
-    for title, is_alone, bound in (("alone", True, 0.05), ("with a rival or a cut", False, 0.2)):
-        most = max(rows[each][1] for each in shown if each.is_alone == is_alone)
-        target(f"the most % refused with headers, {title},", most, at_most=bound)
+    ours = results[0]
+    target("the mean % of the best speed", 100 * ours.speed, at_least=88)
+    target("the worst tenth's % of the best speed", 100 * ours.tenth, at_least=60)
+    target("the mean % refused", 100 * ours.refused, at_most=0.8)
+    target("the % of cases harmed", 100 * ours.harmed, at_most=1.5)
 
     runs = {name: simulate(CHANGING, limited).replies for name, limited in CONTENDERS.items()}
     pictures.draw_learning(lambda at: 20 * CHANGING.factor_at(at), CHANGING.seconds, runs)

@@ -2,9 +2,12 @@
 
 import sys
 import tempfile
+import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from servers import RedisServer, free_port, program, running
@@ -14,6 +17,8 @@ from timing import target
 SECONDS, THREADS = 40, 10
 LIMIT, WINDOW = 50, 5
 RATE = LIMIT // WINDOW
+SLOTS = 5
+WORK = SLOTS / RATE  # seconds for each request, where it is those at once that are limited
 
 NGINX = """daemon off; master_process off; pid {folder}/pid; error_log /dev/null; events {{}}
 http {{
@@ -21,6 +26,18 @@ http {{
     client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
     uwsgi_temp_path {folder}; scgi_temp_path {folder};
     server {{ listen 127.0.0.1:{port}; location / {{ limit_req zone=all {burst}; empty_gif; }} }}
+}}
+"""
+NGINX_CONNECTIONS = """daemon off; master_process off; pid {folder}/pid; error_log /dev/null;
+events {{}}
+http {{
+    access_log off; limit_conn_zone $server_port zone=all:1m;
+    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+    uwsgi_temp_path {folder}; scgi_temp_path {folder};
+    server {{
+        listen 127.0.0.1:{port};
+        location / {{ limit_conn all {slots}; proxy_pass http://127.0.0.1:{backend}; }}
+    }}
 }}
 """
 HAPROXY = """frontend all
@@ -66,6 +83,26 @@ os._exit(0)
 """
 
 
+class Slow(BaseHTTPRequestHandler):
+    def do_GET(self):
+        time.sleep(WORK)
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+def with_slow_backend(run, nginx):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as backend:
+        threading.Thread(target=backend.serve_forever).start()
+        try:
+            return run(nginx, NGINX_CONNECTIONS, slots=SLOTS, backend=backend.server_port)
+        finally:
+            backend.shutdown()
+
+
 def measure(store, command, settings, **values):
     """Return how many requests were served and refused, and how many refusals a caller saw."""
     port = free_port()
@@ -104,8 +141,9 @@ def real_servers():
             ),
             "HAProxy": (partial(run, haproxy, HAPROXY), quota, 75, 2),
             "nginx with no burst": (partial(run, nginx, NGINX, burst=""), quota, 65, 3),
+            "nginx with limit_conn": (partial(with_slow_backend, run, nginx), quota, 80, 3),
         }
-        with ThreadPoolExecutor(3) as pool:  # They wait nearly all the time.
+        with ThreadPoolExecutor(4) as pool:  # They wait nearly all the time.
             results = pool.map(lambda case: case[0](), cases.values())
             for (title, (_, most, least_used, most_refused)), counts in zip(
                 cases.items(), results, strict=True

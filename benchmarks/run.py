@@ -17,6 +17,8 @@ import footprint
 import learning
 import pictures
 import real_servers
+import releases
+import routes
 import stores
 import timing
 import waiting
@@ -38,7 +40,9 @@ BENCHMARKS = {
     "postgres": stores.postgres,
     "constant": stores.constant_cost,
     "network": fleet.network,
-    "alone": fleet.one_caller,
+    "distant": fleet.distant_postgres,
+    "releases": releases.releases,
+    "routes": routes.routes,
     "idle": fleet.waiting_keys,
     "processes": fleet.sqlite_processes,
     "lines": waiting.lines,

@@ -13,12 +13,15 @@ class Relay:
     `withholds` is a request is kept until `release`. Each time, the client's connection breaks.
     """
 
+    records = False  # whether to fill `turns`
+
     def __init__(self, port, round_trip=0, mark=b"EVALSHA"):
         self.drops = self.swallows = self.withholds = self.round_trips = 0
         self.round_trip, self._target, self._mark = round_trip, port, mark
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         self.port = self._listener.getsockname()[1]
         self._withheld, self._writers = [], set()
+        self.turns = []  # for each connection, what the client sent between replies
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
@@ -64,12 +67,14 @@ class Relay:
         for writer in (to_client, to_server):
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         asked, is_kept = b"", False
+        self.turns.append(turns := [bytearray()])
 
         async def replies():
             while data := await from_server.read(1 << 18):
                 if self.drops and self._mark in asked and b"NOSCRIPT" not in data:
                     self.drops -= 1
                     break
+                turns.extend([bytearray()] if turns[-1] else [])
                 self._forward(to_client, data)
             to_client.close()
 
@@ -84,6 +89,8 @@ class Relay:
                     if self.withholds:
                         self.withholds, is_kept = self.withholds - 1, True
                         break
+                if self.records:
+                    turns[-1] += asked
                 self._forward(to_server, asked)
         replying.cancel()
         await asyncio.gather(replying, return_exceptions=True)

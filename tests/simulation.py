@@ -197,7 +197,7 @@ class Vendor:
             if limit.standing(now)[0] + cost > limit.size + 1e-9
         ]
         if not waits:
-            self.spent += costs[-1]
+            self.spent += sum(costs[-1:])
             for limit, cost in zip(self.limits, costs, strict=True):
                 limit.spend(now, cost)
         return max(waits, default=None)
@@ -276,53 +276,34 @@ def simulate(scenario, limited=learning, seed=0):
 
 
 TOKENS = ((Leaky, 3000, 60), (Leaky, 200_000, 60, "tokens"))
-FAST = {"callers": 300, "seconds": 60}
 SLOW = {"callers": 5, "seconds": 150_000}
+# Vendors that once showed a fault. trials.py draws others at random.
 SCENARIOS = [
     Scenario("aligned", ((Aligned, 300, 30),), epoch),
     Scenario("aligned, small and short", ((Aligned, 8, 2),), exact),
     Scenario("aligned, one second", ((Aligned, 25, 1),), ietf, seconds=400),
-    Scenario("aligned, 1,000 a second", ((Aligned, 5000, 5),), ietf, **FAST),
     Scenario("aligned, one a minute", ((Aligned, 60, 3600),), epoch, **SLOW),
     Scenario("aligned, lowered", ((Aligned, 200, 15),), ietf, change=0.3),
     Scenario("aligned, a rival", ((Aligned, 200, 15),), epoch, rival=0.3),
     Scenario("from the first call", ((FromFirstCall, 50, 5),), epoch),
     Scenario("from the first call, two seconds", ((FromFirstCall, 40, 2),), epoch, seconds=400),
-    Scenario("from the first call, far away", ((FromFirstCall, 120, 20),), ietf, trip=0.2),
-    Scenario("rolling", ((Rolling, 150, 15),), ietf),
-    Scenario("rolling, one second", ((Rolling, 50, 1),), epoch, seconds=200),
     Scenario("rolling, two seconds", ((Rolling, 20, 2),), ietf, seconds=400),
     Scenario("rolling, five seconds", ((Rolling, 50, 5),), epoch),
     Scenario("rolling, a minute", ((Rolling, 200, 60),), epoch, seconds=2400),
     Scenario("rolling, one a minute", ((Rolling, 10, 600),), ietf, **SLOW),
-    Scenario("rolling, 500 a second", ((Rolling, 5000, 10),), ietf, callers=300, seconds=100),
     Scenario("weighted", ((Weighted, 150, 15),), ietf),
     Scenario("weighted, a minute", ((Weighted, 60, 60),), epoch, seconds=6000),
-    Scenario("weighted, 200 a second", ((Weighted, 1000, 5),), ietf, callers=100, seconds=150),
-    Scenario("leaky, slow calls", ((Leaky, 300, 60),), per_unit, work=3),
     Scenario("leaky, small", ((Leaky, 10, 1),), per_unit, work=1),
-    Scenario("leaky, 1,000 a second", ((Leaky, 1000, 1),), per_unit, **FAST),
-    Scenario("leaky, one a minute", ((Leaky, 3, 180),), per_unit, **SLOW),
-    Scenario("leaky, raised", ((Leaky, 120, 30),), per_unit, change=4),
     Scenario("leaky, a rival", ((Leaky, 300, 30),), per_unit, rival=0.4),
     Scenario("tokens, declared", TOKENS, per_unit, declares_tokens=True, work=2),
     Scenario("tokens, not declared", TOKENS, per_unit, work=2),
     Scenario("hidden under headers", ((Aligned, 9000, 60), (Leaky, 20, 2)), ietf, hides_last=True),
     Scenario("bare leaky", ((Leaky, 15, 1),)),
-    Scenario("bare leaky, deep", ((Leaky, 400, 40),)),
     Scenario("bare leaky, no burst", ((Leaky, 1, 0.25),)),
-    Scenario("bare leaky, 1,000 a second", ((Leaky, 500, 0.5),), **FAST),
     Scenario("bare leaky, one a minute", ((Leaky, 5, 300),), **SLOW),
     Scenario("bare leaky, slow calls", ((Leaky, 20, 4),), work=2),
-    Scenario("bare leaky, lowered", ((Leaky, 30, 1),), change=0.2),
     Scenario("bare leaky, raised", ((Leaky, 8, 1),), change=3),
-    Scenario("bare aligned", ((Aligned, 12, 1),)),
-    Scenario("bare aligned, a minute", ((Aligned, 600, 60),), seconds=1800),
     Scenario("bare rolling", ((Rolling, 50, 5),)),
-    Scenario("bare weighted", ((Weighted, 100, 10),)),
     Scenario("Retry-After, aligned", ((Aligned, 150, 15),), asks_to_wait=True),
-    Scenario("Retry-After, 300 a second", ((Aligned, 300, 1),), asks_to_wait=True, seconds=200),
     Scenario("Retry-After, weighted", ((Weighted, 100, 10),), asks_to_wait=True),
-    Scenario("Retry-After, rolling", ((Rolling, 60, 60),), asks_to_wait=True, seconds=5000),
-    Scenario("Retry-After, one a minute", ((Rolling, 1, 60),), asks_to_wait=True, **SLOW),
 ]

@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from support import in_thread, passes
+from support import in_thread, passes, wait_until
 from throttle import (
     Event,
     Feedback,
@@ -72,6 +72,23 @@ def test_a_long_wait_is_logged_and_a_short_one_is_not(clock, caplog):
     assert caplog.record_tuples == [("throttle", logging.INFO, line)]
 
 
+def test_opentelemetry_counts_the_calls_that_wait_and_those_that_run():
+    reader, own = InMemoryMetricReader(), Registry()
+    provider = MeterProvider([reader])
+    undo = instrument(provider, own)
+    limiter = own.add(RateLimiter(max_in_flight=1, name="api"))
+    with limiter.permit("secret"):
+        waiters = [in_thread(passes, limiter, "secret") for _ in range(3)]
+        wait_until(lambda: limiter.status("secret").waiting == 3)
+        metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert all(each.result() for each in waiters)
+    undo()
+    provider.shutdown()
+    points = {each.name: each.data.data_points[0] for each in metrics}
+    assert (points["throttle.waiting"].value, points["throttle.in_flight"].value) == (3, 1)
+    assert points["throttle.waiting"].attributes == {"throttle.limiter": "api"}
+
+
 def test_opentelemetry(clock, tmp_path):
     reader, own = InMemoryMetricReader(), Registry()
     provider = MeterProvider([reader])
@@ -97,7 +114,7 @@ def test_opentelemetry(clock, tmp_path):
     }
     assert points == {
         ("throttle.decisions", "api", "allowed"): 2,
-        ("throttle.decisions", "api", "rejected"): 1,
+        ("throttle.decisions", "api", "rejected", "rule"): 1,
         ("throttle.decisions", "db", "allowed"): 1,
         ("throttle.wait.duration", "api", "allowed"): 10,
         ("throttle.wait.duration", "api", "rejected"): 0,

@@ -223,7 +223,9 @@ def with_aiohttp(url, file, as_form=False):
     async def main():
         form = aiohttp.FormData({"upload": file}) if as_form else file
         async with aiohttp.ClientSession(middlewares=[middleware()]) as session:
-            return (await session.post(url, data=form)).status
+            response = await session.post(url, data=form)
+            await response.read()
+            return response.status
 
     return asyncio.run(main())
 

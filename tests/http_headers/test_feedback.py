@@ -264,6 +264,7 @@ JUNK = st.sampled_from([*VALUES, "0", "0.0000001", "9" * 300, "9999h"]) | st.tex
 HEADERS = st.dictionaries(st.sampled_from(NAMES), JUNK, min_size=20)
 
 
+@pytest.mark.filterwarnings("ignore:.*exclude each other")
 @given(st.lists(st.builds(reply, st.sampled_from([200, 403, 429]), HEADERS), max_size=4))
 def test_no_headers_raise_or_stop_a_key_beyond_max_pause(caplog, replies):
     clock = FixedClock()

@@ -60,7 +60,7 @@ def test_failures_never_raise_the_rate_and_the_model_is_back_after_them(failure)
     limit = Leaky(8, 1)
 
     def answer(request):
-        if not 90 <= host.now() < 180:
+        if not 200 <= host.now() < 290:
             return FINE if fits(host, limit) else BUSY
         if failure == "timeout":
             host.log.append((host.now(), 0))
@@ -72,9 +72,9 @@ def test_failures_never_raise_the_rate_and_the_model_is_back_after_them(failure)
             await host.call("call", "/")
 
     host = Host(answer)
-    host.run(host.callers(15, call), seconds=260)
-    assert host.rate(90, 180) <= 1.1 * 8
-    assert 0.8 * 8 <= host.rate(220, 260) <= 1.1 * 8
+    host.run(host.callers(15, call), seconds=370)
+    assert host.rate(200, 290) <= 1.1 * 8
+    assert 0.8 * 8 <= host.rate(330, 370) <= 1.1 * 8
 
 
 @pytest.mark.parametrize("length", [2, 10, 60])

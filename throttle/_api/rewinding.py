@@ -48,8 +48,8 @@ def _is_file(value: object) -> bool:
     kind = type(value)
     return (
         (hasattr(kind, "read") and hasattr(kind, "seek"))
-        or kind.__module__ == "tempfile"
-        and hasattr(value, "read")
+        or (kind.__module__ == "tempfile"
+        and hasattr(value, "read"))
     )
 
 

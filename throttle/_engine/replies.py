@@ -111,8 +111,8 @@ def _watch_for_routes(level: Level, quotas: Sequence[Quota]) -> None:
     if names.isdisjoint(core.named_quotas.setdefault(key, names)):
         core.named_quotas = None
         warnings.warn(
-            f"limiter {core.name!r}: replies name quotas that exclude each other, and the tightest "
-            "will stop every call: pass route= to say which calls are alike",
+            f"the replies to {core.name or 'a limiter'} name quotas that exclude each other, and "
+            "the tightest will stop every call: pass route= to say which calls are alike",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -21,7 +21,7 @@ _MOST_ENTRIES = 64  # which keeps a key within a few kilobytes
 
 @dataclass(slots=True)
 class History:
-    """When the calls left that have not been refused. Old entries merge, and keep the later time."""
+    """When the calls left that were not refused. Old entries merge, and keep the later time."""
 
     times: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -38,9 +38,10 @@ class History:
             self._thin(at)
 
     def remove(self, left_at: float) -> None:
-        index = bisect_left(self.times, left_at)
-        if index < len(self.times) and self.counts[index]:
-            self.counts[index] -= 1
+        for index in range(bisect_left(self.times, left_at), len(self.times)):
+            if self.counts[index]:  # Calls that left together may be in two entries.
+                self.counts[index] -= 1
+                return
 
     def count(self, since: float) -> int:
         """Return how many left after `since`."""
@@ -107,7 +108,7 @@ class Heard:
         return sum(self.flights.amounts[bisect_left(self.flights.times, since) :])
 
     def counted_by(self) -> float:
-        """Return the time from which to count the call, since a slow reply may be a late arrival."""
+        """Return the time from which to count the call: a slow reply may be a late arrival."""
         return max(self.departure.at, min(self.at - self.quickest, self.departure.at + DELAY))
 
     def recount_in(self, log: Log, cost: float) -> None:

@@ -12,10 +12,13 @@ from .evidence import JITTER, WINDOWS, Heard
 # A horizon is the calls after which a model is doubted again. It sets the share that is refused.
 FIRST_HORIZON = 12.0
 HORIZON = 600.0
+_NEW_SLOTS_HORIZON = 75.0  # A first count of slots is often one short.
 
 _FEW = 5  # calls, which are too few to tell a window from a gap between calls
+_LATE = 4 * JITTER  # seconds, by which a reply is slower than any usual one
 _SLOT_WAIT = 5  # seconds. A vendor that asks for longer is not waiting for a call to end.
 _SHORT_OF = 0.8  # of what a window allowed: a refusal before that much is a failure of the model
+_WINDOW_PER_WAIT = 2.4  # A window far longer than any wait has been is a coincidence.
 _MOST_FAILURES = 2
 _BORNE_OUT = 0.9  # of a stretch. The history cannot count more exactly than that.
 _DEEPEST_CUT = 0.7  # of a pace, where there is no good measurement
@@ -34,6 +37,7 @@ class Lesson:
     stretch: float  # that the model had reached
     refused_for: float  # how long there has surely been no room
     crowd: int  # calls that were accepted just before it, which may be the whole reason
+    asked: float  # the longest wait that it has asked for
     is_penalty: bool  # whether its wait is always the same, and so no measure of the rate
 
 
@@ -144,7 +148,8 @@ class Pace:
     def hear(self, heard: Heard) -> None:
         bucket = self.gate.bucket
         assert bucket
-        if bucket.size == 1 and not heard.is_refusal:  # A late arrival would crowd the next call.
+        is_late = heard.counted_by() > heard.departure.at + _LATE
+        if bucket.size == 1 and is_late and not heard.is_refusal:  # It would crowd the next call.
             bucket.opens = max(bucket.opens, heard.counted_by())
         if heard.history.count(heard.departure.at - (bucket.size + 1) / bucket.rate) <= 1 or (
             bucket.size > 1 and bucket.level >= bucket.size - 1
@@ -170,8 +175,10 @@ class Pace:
         rate = lesson.calls / lesson.seconds
         if self.rested_at > lesson.heard.at - lesson.seconds or (depth < _FEW < lesson.stretch):
             rate, depth = max(rate, _DEEPEST_CUT * tried), depth * _DEEPEST_CUT
-        elif depth < _FEW and lesson.stretch > 1 / _HEADROOM:
+        elif lesson.stretch > (1 / _HEADROOM if depth < _FEW else _FEW):
             rate = math.sqrt(rate * tried)
+        if depth == 1 and lesson.calls > _FEW:  # With no burst, every late call loses room.
+            rate = max(rate, _HEADROOM * self.rate)
         return min(rate, tried) * _HEADROOM, depth
 
     def __str__(self) -> str:
@@ -189,45 +196,52 @@ def has_failed(model: Model | None, heard: Heard) -> bool:
 
 
 def choose(old: Model | None, refusals: Refusals, most_accepted: float, lesson: Lesson) -> Model:
-    """Return the model to go on with. `old` is the one from before the stop."""
+    """Return the model to go on with: slots, a window, or else a pace. `old` is from before."""
     heard, (count, window) = lesson.heard, refusals.window_rule()
-    horizon = min(max(2.0 * lesson.calls, FIRST_HORIZON), HORIZON)
     may_be_slots = Slots.explains(refusals, most_accepted) and heard.wait <= _SLOT_WAIT
     if may_be_slots and refusals.rounds > 1 and not (lesson.crowd and refusals.in_flight < _FEW):
-        return Slots(refusals.in_flight, HORIZON if isinstance(old, Slots) else HORIZON / 8)
+        return Slots(refusals.in_flight, HORIZON if isinstance(old, Slots) else _NEW_SLOTS_HORIZON)
     if lesson.is_penalty and lesson.calls > 2 and old and not isinstance(old, Slots):
-        rate = min(
-            old.rate, old.rate * lesson.stretch * _PENALTY_CUT * (1 + (lesson.stretch > 1.02))
-        )
+        was_stretched = lesson.stretch * _HEADROOM > 1  # The old rate itself was not to blame.
+        rate = old.rate * (1 if was_stretched else _PENALTY_CUT)
         return Pace.of(rate, 1, heard.at, max(HORIZON, _PENALTIES_APART * rate * heard.wait))
 
-    measured = lesson.calls / lesson.seconds
     longest_wait = max(refusals.longest_wait, lesson.refused_for, heard.wait)
+    rate, depth, horizon, is_even = _pace_after(old, lesson, longest_wait)
+    if isinstance(old, Window) and old.window == heard.wait < window and lesson.calls >= _FEW:
+        # A whole window more is asked for, after one that was obeyed: its calls were carried over.
+        refusals.failures, depth = _MOST_FAILURES, 1
+    is_window = count >= _FEW and refusals.failures < _MOST_FAILURES and not is_even
+    if is_window and window <= _WINDOW_PER_WAIT * (longest_wait + 1):
+        horizon = max(count, FIRST_HORIZON) if may_be_slots else HORIZON
+        return Window.of(math.floor(count), window, heard, horizon)
+    if count >= _FEW and (is_window or old is None):
+        rate = max(rate, count / window)
+    if lesson.calls > 1 or not rate:  # No gap need be longer than room has taken to come back.
+        slowest = 1 / max(longest_wait * (1 if lesson.asked else 2), 1)
+        if isinstance(old, Pace):  # But a refusal is no reason to go faster.
+            slowest = min(slowest, old.rate * (1 if lesson.asked else _HEADROOM))
+        rate = max(rate, slowest)
+    return Pace.of(rate, depth, heard.at, horizon)
+
+
+def _pace_after(
+    old: Model | None, lesson: Lesson, longest_wait: float
+) -> tuple[float, float, float, bool]:
+    """Return the rate, depth and horizon of a pace, and whether room seems to come back evenly."""
+    heard, measured = lesson.heard, lesson.calls / lesson.seconds
+    horizon = min(max(2.0 * lesson.calls, FIRST_HORIZON), HORIZON)
     if isinstance(old, Pace):
         rate, depth = old.corrected(lesson)
         rate = rate if lesson.calls > 1 or heard.wait else max(rate, _DEEPEST_CUT * old.rate)
         horizon = min(math.sqrt(2 * horizon * max(horizon, old.horizon)), HORIZON)
-        is_even = max(lesson.refused_for, longest_wait - 1) * old.rate < _FEW
-    elif isinstance(old, Window):
-        is_even = 0 < lesson.calls < old.count / 2 and (longest_wait - 1) * measured < _FEW
+        return rate, depth, horizon, max(lesson.refused_for, longest_wait - 1) * old.rate < _FEW
+    if isinstance(old, Window):
+        is_trickle = 0 < lesson.calls < old.count / 2 and (longest_wait - 1) * measured < _FEW
+        is_even = is_trickle and has_failed(old, heard)
         rate = measured if is_even else max(measured, _DEEPEST_CUT * old.rate)
-        depth = old.count / 2
-    else:  # A few calls in a row may only have been too close together.
-        depth = heard.history.count(heard.departure.at - 1)
-        is_even = depth < _FEW and lesson.refused_for < 1 and heard.wait <= 1
-        rate, horizon = (
-            max(depth, 1) / max(1.0, heard.wait or 2 * lesson.refused_for),
-            FIRST_HORIZON,
-        )
-    is_window = count >= _FEW and refusals.failures < _MOST_FAILURES and not is_even
-    if is_window and window <= 2.5 * longest_wait + 2:
-        return Window.of(
-            math.floor(count), window, heard, max(count, FIRST_HORIZON) if may_be_slots else HORIZON
-        )
-    if count >= _FEW and (is_window or old is None):
-        rate = max(rate, count / window)
-    # No gap need be much longer than room has ever taken to come back.
-    slowest = (
-        1 / max(longest_wait * (1 if heard.wait else 2), 1) if lesson.calls > 1 or not rate else 0
-    )
-    return Pace.of(max(rate, slowest), depth, heard.at, horizon)
+        return rate, old.count / 2, horizon, is_even
+    depth = heard.history.count(heard.departure.at - 1)
+    rate = max(depth, 1) / max(1.0, lesson.asked or 2 * lesson.refused_for)
+    # A few calls in a row may only have been too close together.
+    return rate, depth, FIRST_HORIZON, depth < _FEW and lesson.refused_for < 1 and heard.wait <= 1

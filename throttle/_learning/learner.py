@@ -46,17 +46,21 @@ _SMOOTHING = 10  # replies, over which that is averaged
 
 # Stretching: by 1 + _STRETCH * progress ** 3, where a model's horizon of calls is a progress of 1.
 _STRETCH = 0.05
-_REGAIN = 60.0  # seconds that are worth as much, where calls are few
+_REGAIN = 90.0  # seconds that are worth as much, where calls are few
 _MOST_HASTE = 6  # times the progress of a call, however slow they are
+_OVERDUE = 1.4  # A well tried model that is not refused by this progress is likely too low,
+_HURRY = 5  # so it is stretched this many times faster.
 _RISEN = 3.0  # A model that has been stretched so far is out of date,
 _GONE = 100.0  # and by now the limit is taken to have gone.
 
 # Doubtful refusals.
 _RUN = 3.0  # of them is no chance
 _EXCUSED = 0.25  # of one by each acceptance, so that a server may be flaky up to one call in five
+_DUE = 0.8  # From this progress on, one of them is what a stretched model is expected to meet.
 _OUTAGE = 3.0  # seconds of them. Servers that say 503 for "too fast" make room again sooner.
 _OUTAGES_APART = 5  # times their length, or else they are a slow limit after all
 
+_WINDOW_GROWTH = 2.5  # of the backoff, which is about the step from one usual window to the next
 _DOUBTFUL_GROWTH = 1.4  # of the backoff, so that the end of an outage is noticed soon
 _LONGEST_DOUBTFUL_BACKOFF = 15.0
 _LONGEST_BACKOFF = 3600.0
@@ -69,6 +73,12 @@ class Calm:
     progress: float = 0.0
     suspicion: float = 0.0  # recent doubtful refusals
     strays: int = 0  # those that taught nothing
+
+    def advance(self, horizon: float, since_last: float) -> None:
+        """Stretch the model for one accepted call."""
+        for_time = min(since_last / _REGAIN, _MOST_HASTE / max(HORIZON, horizon))
+        has_risen = self.progress > _OVERDUE and horizon >= HORIZON / 2
+        self.progress += max(1 / horizon, for_time) * (_HURRY if has_risen else 1)
 
 
 @dataclass(slots=True)
@@ -88,6 +98,7 @@ class Stop:
     earlier_rounds: Refusals | None = None  # without the one that is still coming in
     round_size: int = 0
     backoff: float = 0.0
+    asked: float = 0.0  # the longest wait
 
 
 @dataclass(slots=True)
@@ -248,14 +259,7 @@ class Learner:
         if isinstance(calm := self.phase, Calm):
             calm.suspicion = max(0.0, calm.suspicion - _EXCUSED)
             if self.model:
-                quiet = max(0.0, left.at - self.accepted_at) / _REGAIN
-                step = max(
-                    1 / self.model.horizon,
-                    min(quiet, _MOST_HASTE / max(HORIZON, self.model.horizon)),
-                )
-                calm.progress += step * (
-                    3 if calm.progress > 1.5 and self.model.horizon >= HORIZON / 2 else 1
-                )
+                calm.advance(self.model.horizon, left.at - self.accepted_at)
         if self.suspected_at is not None and left.at >= self.suspected_at:
             self.suspected_at = None
         self.accepted_at = max(self.accepted_at, left.at)
@@ -287,13 +291,13 @@ class Learner:
         elif is_new_round:
             stop.earlier_rounds, stop.round_size = self.refusals, 0
         stop.is_doubtful &= is_doubtful
+        stop.asked = max(stop.asked, heard.wait)
         stop.caller = reply.caller if reply.caller == stop.caller else 0
-        # Nothing is learned if the quota was spent before we came, or "too fast" has sounded otherwise.
-        is_out_of_character = stop.is_doubtful and self.last_stop and not self.last_stop.is_doubtful
-        if self.history.count(-1) and not is_out_of_character:
-            self._learn(stop, heard)
-        if stop.is_doubtful and left.at - stop.began > _OUTAGE and stop.began >= self.outage_until:
+        was_spent_before = not self.history.count(-1)  # by others, so it shows nothing of our pace
+        if was_spent_before or self._is_outage(stop, left.at):
             self.model, self.refusals = stop.model, stop.refusals
+        else:
+            self._learn(stop, heard)
         stop.round_size += 1
         if is_new_round:
             self.waits_differ |= bool(self.asked and heard.wait and heard.wait != self.asked)
@@ -301,6 +305,13 @@ class Learner:
             self._plan_probe(stop, heard)
         if isinstance(self.model, Pace) and stop.gate.bucket:
             self.model.restart(max(stop.gate.bucket.opens, heard.at + heard.wait))
+
+    def _is_outage(self, stop: Stop, until: float, is_unprovoked: bool = False) -> bool:
+        """Say whether a stop is the server's trouble, and no sign of a limit."""
+        if stop.is_doubtful and self.last_stop and not self.last_stop.is_doubtful:
+            return True  # This vendor has a plainer way to say "too fast".
+        is_suspect = is_unprovoked or until - stop.began > _OUTAGE
+        return stop.is_doubtful and is_suspect and stop.began >= self.outage_until
 
     def _has_probe_passed(self, stop: Stop) -> bool:
         """Say whether a probe that has no reply yet is a slow call, and not a slow refusal."""
@@ -337,8 +348,9 @@ class Learner:
         calls = self.history.count(stop.calm_began)
         crowd = self.history.count(left.at - 2 * JITTER)
         seconds = max(stop.began - stop.calm_began, JITTER)
+        refused_for = refused_until - stop.began
         lesson = Lesson(
-            heard, calls, seconds, stretch, refused_until - stop.began, crowd, stop.is_penalty
+            heard, calls, seconds, stretch, refused_for, crowd, stop.asked, stop.is_penalty
         )
         self.model = choose(stop.model, self.refusals, self._at_server(self.most_accepted), lesson)
         if stretch < 1 + _STRETCH / 2 or type(self.model) is not type(stop.model):
@@ -354,7 +366,7 @@ class Learner:
     def _is_stray(self, calm: Calm) -> bool:
         """Say whether a doubtful refusal could well be chance."""
         was_taught_so = self.last_stop is not None and self.last_stop.is_doubtful and self.model
-        if was_taught_so and calm.progress > 0.8 and not calm.strays:
+        if was_taught_so and calm.progress > _DUE and not calm.strays:
             return False
         calm.suspicion, calm.strays = calm.suspicion + 1, calm.strays + 1
         return calm.suspicion < _RUN
@@ -371,20 +383,17 @@ class Learner:
             )
         else:  # Only a window that has been found already says by itself when to try again.
             is_known = isinstance(stop.model, Window) and not stop.backoff
-            backoff = max(trip if is_known or not model else WINDOWS[0], 2.5 * stop.backoff)
+            backoff = max(
+                trip if is_known or not model else WINDOWS[0], _WINDOW_GROWTH * stop.backoff
+            )
         stop.backoff = backoff = 0.0 if heard.wait or isinstance(model, Slots) else backoff
         stop.gate.bucket = Bucket(0, heard.at + min(backoff, _LONGEST_BACKOFF), 1 / trip, 0, True)
 
     def _recover(self, stop: Stop, at: float) -> None:
         lasted = self.refused_at - stop.began
-        is_outage = stop.is_doubtful and (lasted > _OUTAGE or stop.is_unprovoked)
-        is_out_of_character = stop.is_doubtful and self.last_stop and not self.last_stop.is_doubtful
-        if is_out_of_character or (is_outage and stop.began >= self.outage_until):
-            self.model, self.refusals, self.phase = (
-                stop.model,
-                stop.refusals,
-                Calm(stop.calm.progress),
-            )
+        if self._is_outage(stop, self.refused_at, stop.is_unprovoked):
+            self.model, self.refusals = stop.model, stop.refusals
+            self.phase = Calm(stop.calm.progress)
             self.outage_until = at + _OUTAGES_APART * lasted
             self.trusted = self.history.count(-1)
         else:

@@ -184,11 +184,11 @@ class ShownQuota:
         self.window = quota.window or max(self.window, reset_after)
         self.longest = max(self.longest, reset_after)
         self.refills = bool(quota.refills and quota.limit and quota.reset_after is not None)
-        # Each rounding of one reset narrows it down.
-        is_same = heard.at < self.reset_at and reset_at < self.reset_at + min(
-            _ROUNDING, self.window / 2
-        )
-        self.reset_at = min(self.reset_at, reset_at) if is_same and not self.refills else reset_at
+        rounding = min(_ROUNDING, self.window / 2)
+        is_same = heard.at < self.reset_at and reset_at < self.reset_at + rounding
+        # Each rounding of one reset narrows it down. But a rolling window's reset moves on.
+        may_move = self.refills or (self.gate.log and not quota.remaining)
+        self.reset_at = min(self.reset_at, reset_at) if is_same and not may_move else reset_at
         if self.refills:
             bucket.probes = False
             if used > 0 and reset_after > 0:

@@ -16,18 +16,8 @@ from .learner import Calm, Learner, Stop
 from .shown import ShownQuota
 
 _TYPES: list[Any] = [
-    Learner,
-    Calm,
-    Stop,
-    History,
-    Refusals,
-    ShownQuota,
-    Window,
-    Pace,
-    Slots,
-    Gate,
-    Bucket,
-    Log,
+    *(Learner, Calm, Stop, History, Refusals),
+    *(ShownQuota, Window, Pace, Slots, Gate, Bucket, Log),
 ]
 _KEPT = {cls: [name for name in cls.__slots__ if name != "gates"] for cls in _TYPES}
 
@@ -69,7 +59,8 @@ def load(state: str, gates: Iterable[Gate], at: float) -> Learner:
             limit = bucket.size + bucket.probes
             full_at = bucket.opens + (0 if bucket.probes else (limit - bucket.level) / bucket.rate)
             window = limit / bucket.rate if bucket.probes else 0.0
-            quotas.append(ShownQuota(gate, limit, window, full_at, refills=not bucket.probes))
+            longest = max(window, full_at - at, 1.0)
+            quotas.append(ShownQuota(gate, limit, window, longest, full_at, not bucket.probes))
         elif gate.cause == causes.PACE:
             rate = gate.bucket.rate if gate.bucket else gate.log and gate.log.size / gate.log.span
             model = Pace.of(rate or 0.0, 1, at)
