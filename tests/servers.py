@@ -65,7 +65,7 @@ class RedisServer:
 
     def accounts(self):
         """Return the keys, without the limiters' records."""
-        return [key for key in self.client.keys() if b":v1::" not in key]
+        return [key for key in self.client.keys("*") if b":v1::" not in key]
 
     def crash(self):
         """Go down, keeping the data."""

@@ -141,7 +141,8 @@ def test_one_key_by_its_text_or_its_digest(throttle, shared_store, name, key, te
 def test_a_dead_workers_slots_are_freed_by_hand(throttle, shared_store, name):
     code = """
         import os, sys, throttle
-        throttle.RateLimiter(max_in_flight=1, name=sys.argv[1], store=sys.argv[2]).permit().__enter__()
+        limiter = throttle.RateLimiter(max_in_flight=1, name=sys.argv[1], store=sys.argv[2])
+        limiter.permit().__enter__()
         os._exit(0)
     """
     start_python(code, name, shared_store).communicate()

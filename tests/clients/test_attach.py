@@ -178,8 +178,8 @@ def test_grpcs_resource_exhausted_is_a_refusal(clock, details, times):
         server = grpc.server(pool, [grpc.method_handlers_generic_handler("mock", handlers)])
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
+        limited = rate_limited(learn=True, mode="block", retries=2, clock=clock)
         with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError):
-            limited = rate_limited(learn=True, mode="block", retries=2, clock=clock)
             limited(lambda: channel.unary_unary("/mock/call")(b""))()
         server.stop(0).wait()
     assert (len(calls), clock.now()) == (times, 7 * (times - 1))

@@ -218,8 +218,7 @@ def test_without_a_route_quotas_that_exclude_each_other_give_one_warning(clock):
 
     get("core")
     with pytest.warns(RuntimeWarning, match="route=") as caught:
-        for name in ("search", "core", "search"):
-            get(name)
+        [*map(get, ("search", "core", "search"))]
     assert len(caught) == 1
 
 

@@ -239,7 +239,7 @@ class RateLimiter:
         run_to_end(self._change(key, Pause(None), is_async=False))
 
     def pause_all(self, seconds: Duration, *, reason: str = "") -> None:
-        """Stop every key for `seconds`, in every process on the store. It replaces an earlier one."""
+        """Stop every key for `seconds`, in every process on the store. The latest one counts."""
         length = duration(seconds, "the pause", least=1)
         self._core.accounts.record.give(PAUSE, Order.text_of((), reason), length)
         self._core.listeners.tell_of_pause(None, length, reason)

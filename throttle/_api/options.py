@@ -50,7 +50,8 @@ def rules_from(
     if one_rule:
         given = ", ".join(f"{name}={value!r}" for name, value in one_rule.items())
         raise LimiterRuleInvalidError(
-            f"{given} goes with a count and a window, or with text: give those, or put it in each Rule"
+            f"{given} goes with a count and a window, or with text: "
+            "give those, or put it in each Rule"
         )
     return given_rules  # type: ignore[return-value]
 

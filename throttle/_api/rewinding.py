@@ -46,10 +46,8 @@ def _streams_in(values: Iterable[object], depth: int) -> Iterator[Any]:
 def _is_file(value: object) -> bool:
     # An API client's own `read` method does not make it one.
     kind = type(value)
-    return (
-        (hasattr(kind, "read") and hasattr(kind, "seek"))
-        or (kind.__module__ == "tempfile"
-        and hasattr(value, "read"))
+    return (hasattr(kind, "read") and hasattr(kind, "seek")) or (
+        kind.__module__ == "tempfile" and hasattr(value, "read")
     )
 
 

@@ -45,7 +45,7 @@ class Parameters:
         self._kinds = {each.kind for each in self._all.values()}
 
     def compile(self, selector: object, what: str) -> Select:
-        """Turn a path, a callable or (for a key or a route) a tuple of them into a function of the call."""
+        """Make a function of the call from a path, a callable, or (for keys and routes) a tuple."""
         if isinstance(selector, str):
             return self._path(selector, what)
         if what in ("key", "route") and isinstance(selector, tuple) and selector:

@@ -34,7 +34,7 @@ def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapp
 def run_call(
     call: Call, body: Function, args: Args, kwargs: Kwargs, goes_on: Function | None = None
 ) -> Any:
-    """Run `body` as a sync call, for as long as it goes again. `goes_on` tells an unfinished result."""
+    """Run `body` as a sync call, until it need not go again. `goes_on` tells an open result."""
     try:
         if not call.starts_at_once():
             run_to_end(call.wait_to_start())

@@ -246,9 +246,9 @@ class Admission:
     def _held_back(self) -> list[Refusal | None]:
         """Return what stops the call at each level, with no need to ask."""
         held = [level.home.accounts.record.refusal() for level in self.levels]
-        if self.rests_until is not None and not held[0]:
-            if (wait := self.rests_until - self.clock_owner().home.clock.now()) > 0:
-                held[0] = Refusal(wait, None, TIME, 0, causes.BACKOFF, "", self.arrival)
+        wait = self.rests_until and self.rests_until - self.clock_owner().home.clock.now()
+        if wait and wait > 0 and not held[0]:
+            held[0] = Refusal(wait, None, TIME, 0, causes.BACKOFF, "", self.arrival)
         return held
 
     def _refused(self, verdicts: Sequence[Any]) -> Refusal:

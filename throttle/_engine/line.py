@@ -118,7 +118,7 @@ class Lines(Guarded):
             self._retreat(place, 0)
 
     def fail(self, place: Place, fate: Hashable, error: StoreUnavailable) -> None:
-        """Give a caller's error to those behind it who share its `fate`, and would each time out."""
+        """Give a caller's error to those behind it who share its `fate`, and would time out."""
         with self.lock:
             for line in place.path:
                 for member in line.members:

@@ -20,7 +20,7 @@ HAS_TURN = (CALLED, ASKING, SENT)
 
 
 class Lane(NamedTuple):
-    """Which of a key's lines. A call that is exempt, or has a slot, does not queue behind others."""
+    """Which of a key's lines. A call that is exempt, or has a slot, waits behind no others."""
 
     is_exempt: bool = False
     is_nested: bool = False

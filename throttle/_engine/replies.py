@@ -5,8 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
-from .._model.allowance import CALLS
-from .._model.checks import REQUESTS
+from .._model.checks import CALLS, REQUESTS
 from .._model.feedback import Feedback, Quota, kept_of
 from .._model.operations import (
     ACCEPTED,

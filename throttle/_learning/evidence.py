@@ -6,7 +6,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .._model.allowance import CALLS, Log
+from .._model.allowance import Log
+from .._model.checks import CALLS
 from .._model.operations import Departure
 
 # The windows that people configure. Probing a finer ladder costs more refusals than it saves time.

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 
 from .._model import causes
-from .._model.allowance import CALLS, Bucket, Gate
-from .._model.checks import MAX_COUNT, REQUESTS
+from .._model.allowance import Bucket, Gate
+from .._model.checks import CALLS, MAX_COUNT, REQUESTS
 from .._model.feedback import Quota
 from .._model.operations import Departure
 from .evidence import DELAY, JITTER, WINDOWS, Heard

@@ -13,8 +13,8 @@ from typing import Any
 from .._learning import stored
 from .._learning.learner import Learner
 from .._model import causes
-from .._model.allowance import CALLS, UNLIMITED, Bucket, Gate
-from .._model.checks import REQUESTS, SECOND
+from .._model.allowance import UNLIMITED, Bucket, Gate
+from .._model.checks import CALLS, REQUESTS, SECOND
 from .._model.operations import (
     ACCEPTED,
     DOUBTFUL,
@@ -201,7 +201,7 @@ class Scopes:
         self.timers.add((now + int(hours) * IDLE * SECOND, number, now, scope))
 
     def inherit(self, old: Any, now: int) -> bool:
-        """Make an allowance of release 0.2's learner, unless there is one. Say if it still counts."""
+        """Make an allowance of 0.2's learner, unless there is one. Say if it still counts."""
         try:
             scope = _inherited(old)
         except (LookupError, TypeError):

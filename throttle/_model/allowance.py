@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-CALLS = ""  # as a unit: each call is 1, whatever its cost
+from .checks import CALLS
+
 UNLIMITED = 1e15  # JSON has no infinity.
 LOG_ENTRIES = 32  # about, however many calls: a call then counts at most 3% too long
 

@@ -87,3 +87,6 @@ def check_text(value: object, what: str) -> None:
     """Refuse a `value` that is not a printable name."""
     if not isinstance(value, str) or not value or not value.isprintable():
         raise LimiterRuleInvalidError(f"{what} is {brief(value)}: use a non-empty, printable str")
+
+
+CALLS = ""  # as a unit: each call is 1, whatever its cost

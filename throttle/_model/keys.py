@@ -1,7 +1,6 @@
 """The digest under which a shared store files a key. It is part of the stored formats."""
 
 from enum import Enum
-from hashlib import blake2b
 from sys import modules
 
 
@@ -15,13 +14,21 @@ def check_hashable(key: object, what: str = "key") -> None:
         hash(key)
     except TypeError:
         raise TypeError(
-            f"the {what} is an unhashable {type(key).__name__}: use a str, an int or a tuple of them"
+            f"the {what} is an unhashable {type(key).__name__}: "
+            "use a str, an int or a tuple of them"
         ) from None
 
 
 def digest_of(key: object, what: str = "key") -> bytes:
     """Return 16 bytes that are the same for equal keys, in every process."""
-    return key if type(key) is Digest else blake2b(_encode(key, what), digest_size=16).digest()
+    return key if type(key) is Digest else hashed(_encode(key, what), 16)
+
+
+def hashed(data: bytes, size: int) -> bytes:
+    """Return a digest of `size` bytes."""
+    import hashlib  # A limit in memory needs none, and should not pay to load it.
+
+    return hashlib.blake2b(data, digest_size=size).digest()
 
 
 def _encode(key: object, what: str) -> bytes:

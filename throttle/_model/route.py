@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from hashlib import blake2b
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from .keys import digest_of
+from .keys import digest_of, hashed
 
 _MOST_STEPS = 8  # of a path, that a new route can inherit by
 _LONGEST_PATH = 2048
@@ -28,7 +27,7 @@ class Route(NamedTuple):
 
 def scope_named(name: bytes) -> int:
     """Return a number that is the same in every process, exact in a double, and no `WHOLE_KEY`."""
-    return int.from_bytes(blake2b(name, digest_size=6).digest()) + 2
+    return int.from_bytes(hashed(name, 6)) + 2
 
 
 def route_to(url: str, method: str = "", context: str = "") -> Route:

@@ -89,7 +89,7 @@ def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
 class Timeline:
     """A clock with its backward steps taken out. The owner's lock guards it.
 
-    `native` is the real `time.perf_counter_ns` for as long as nothing else has been read. That never
+    `native` is the real `time.perf_counter_ns` while nothing else has been read. That never
     steps back, so while it is not patched it can be read with no bookkeeping.
     """
 

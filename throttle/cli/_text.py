@@ -1,4 +1,4 @@
-"""The command's output for people. All of it goes through `plain`, since a store can hold anything."""
+"""The command's output for people. It goes through `plain`, since a store can hold anything."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def of_status(status: dict[str, Any]) -> str:
     parts = ["\n".join(map(plain, lines)), _table(header, rows) if rows else "No key is in use."]
     if not status["is_complete"]:
         parts.append(
-            f"Looked at only {status['looked_at']:,} keys, those with waiters first. There are more."
+            f"Looked at only {status['looked_at']:,} keys, those with waiters first: more exist."
         )
     elif status["looked_at"] > len(rows):
         parts.append(f"These are the busiest of {status['looked_at']:,} keys.")

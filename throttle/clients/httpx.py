@@ -18,7 +18,7 @@ class _Body(Body, httpx.SyncByteStream, httpx.AsyncByteStream):
 
 
 class Transport(SyncLimited, httpx.BaseTransport):
-    """For `httpx.Client(transport=...)`, with the options of `attach`. `transport` does the sending.
+    """For `httpx.Client(transport=...)`, with the options of `attach`. `transport` sends.
 
     The client's `proxy=` and `mounts=` go round it.
     """
@@ -35,7 +35,7 @@ class AsyncTransport(AsyncLimited, httpx.AsyncBaseTransport):
 def attach(
     client: _Client, limiter: RateLimiter | None = None, **options: Unpack[Options]
 ) -> _Client:
-    """Limit a client, through all its proxies and mounts, and return it. With no limiter, it learns.
+    """Limit a client, with its proxies and mounts, and return it. With no limiter, it learns.
 
     `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
     seconds, and `retries` is how often a refused request is repeated.

@@ -189,7 +189,7 @@ class Driver(ABC):
 
     @abstractmethod
     def digests_under(self, name: str, start: str) -> Iterator[list[bytes]]:
-        """List a limiter's keys, or at least those whose digests `start` so, a round trip a page."""
+        """List a limiter's keys, or at least those whose digests `start` so, by the page."""
 
     @abstractmethod
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from reprlib import repr as brief
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +25,8 @@ def check_reason(reason: object) -> str:
     if isinstance(reason, str) and len(reason) <= _LONGEST_REASON and reason.isprintable():
         return reason
     raise LimiterRuleInvalidError(
-        f"reason is {brief(reason)}: use one line of plain text, of up to {_LONGEST_REASON} characters"
+        f"reason is {brief(reason)}: use one line of plain text, "
+        f"of up to {_LONGEST_REASON} characters"
     )
 
 
@@ -39,6 +39,8 @@ class Order(NamedTuple):
 
     @staticmethod
     def text_of(rules: tuple[Rule, ...], reason: str) -> str:
+        import json  # Only those who override pay to load it.
+
         return json.dumps({"rules": rules_to_json(rules), "reason": check_reason(reason)})
 
     @classmethod
@@ -46,6 +48,8 @@ class Order(NamedTuple):
         if note is None:
             return None
         text, left = note
+        import json
+
         fields = json.loads(text)
         return cls(rules_from_json(fields["rules"]), fields["reason"], now + left)
 

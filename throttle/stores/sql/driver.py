@@ -129,7 +129,7 @@ class SqlDriver(Driver):
     def _try_batch(
         self, batch: Sequence[Letter], sender: int, open_account: Callable[[Address], Opened]
     ) -> tuple[Outcomes, Writes, list[Opened]] | None:
-        """Work a batch out. If rows are lacking, go on to find which others are, and return None."""
+        """Work a batch out. If rows are lacking, find which others are too, and return None."""
         opened: dict[bytes, Opened] = {}
         lacking: set[bytes] = set()
         outcomes: Outcomes = []
