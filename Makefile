@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench
+PYTEST := $(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.package
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.group-test
-	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.group-test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .

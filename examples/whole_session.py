@@ -5,8 +5,8 @@ import requests
 
 from local_vendor import Vendor
 from throttle import RateLimiter
-from throttle.clients.httpx import Transport
-from throttle.clients.requests import Adapter
+from throttle.clients.httpx import attach as attach_httpx
+from throttle.clients.requests import attach as attach_requests
 
 # Each would make a limiter of its own. These two call the same hosts, so they share one.
 hosts = RateLimiter(learn=True)
@@ -15,11 +15,9 @@ if __name__ == "__main__":
     with (
         Vendor(5, 0.5) as first,
         Vendor(5, 0.5) as second,
-        requests.Session() as session,
-        httpx.Client(transport=Transport(hosts)) as client,
+        attach_requests(requests.Session(), hosts) as session,
+        attach_httpx(httpx.Client(), hosts) as client,
     ):
-        session.mount("http://", Adapter(hosts))
-        session.mount("https://", Adapter(hosts))
         for _ in range(4):
             for vendor in (first, second):
                 session.get(vendor.url)

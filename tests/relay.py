@@ -17,7 +17,7 @@ class Relay:
 
     def __init__(self, port, round_trip=0, mark=b"EVALSHA"):
         self.drops = self.swallows = self.withholds = self.round_trips = 0
-        self.round_trip, self._target, self._mark = round_trip, port, mark
+        self.round_trip, self.target, self._mark = round_trip, port, mark
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         self.port = self._listener.getsockname()[1]
         self._withheld, self._writers = [], set()
@@ -59,7 +59,7 @@ class Relay:
 
     async def _connect(self, from_client, to_client):
         try:
-            from_server, to_server = await asyncio.open_connection("127.0.0.1", self._target)
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", self.target)
         except OSError:
             to_client.close()
             return

@@ -19,6 +19,7 @@ def output_of(example, *args):
     [
         ("api_client", "served 30, refused 0\n"),
         ("whole_session", "served 8, refused 0\n" * 2),
+        ("progress", "the first estimate was within 15%: True\n"),
         ("llm_batch", "served 30, refused 0\n"),
         ("retrying", "{'path': '/report'}\n"),
         ("worker_processes", "served 40, refused 0\n"),

@@ -40,4 +40,12 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
         print(throttle.RateLimiter(1, 1).allow("k"), throttle.__file__)
     """
     printed = run_python(script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert "throttle = throttle.cli:main" in next(site.glob("*-info/entry_points.txt")).read_text()
+    script += """
+        throttle.RateLimiter(1, 60, name="api", store="sqlite:///limits.db").allow("k")
+    """
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    run_python(script, **where)
+    listed = run(sys.executable, "-m", "throttle", "list", "--store=sqlite:///limits.db", **where)
+    assert "api   1 requests per 60 s" in listed
     assert printed == f"True {site / 'throttle' / '__init__.py'}\n"

@@ -284,3 +284,10 @@ def test_a_repeated_refusals_cookies_are_sent_and_kept(serve):
         server = serve([Reply(429, headers), Reply(200, {"Set-Cookie": "b=2"})])
         assert cookies_after(server.url) == {"a": "1", "b": "2"}
         assert server.requests[1].headers["Cookie"] == "a=1; b=1"
+
+
+def test_a_refusal_that_is_repeated_gives_its_connection_back(serve):
+    server = serve([Reply(429, {"retry-after-ms": 1}, b"x" * 300_000)])
+    one = httpx.Limits(max_connections=1)
+    with for_httpx.attach(httpx.Client(limits=one, timeout=2)) as client:
+        assert client.get(server.url).status_code == 200

@@ -1,9 +1,11 @@
-"""The openai and anthropic SDKs with nothing but a transport, against a mock on loopback."""
+"""The openai and anthropic SDKs with nothing but a limited client, against a mock on loopback."""
 
 import asyncio
+import contextlib
 import json
 import threading
 import time
+from collections import Counter
 from datetime import UTC, datetime
 
 import anthropic
@@ -13,9 +15,9 @@ import pytest
 
 from scripted_server import Reply, ScriptedServer
 from simulation import Leaky
-from support import real_time
+from support import real_time, until
 from throttle import RateLimiter
-from throttle.clients.httpx2 import AsyncTransport, Transport
+from throttle.clients.httpx2 import AsyncTransport, Transport, attach
 
 ASK = {"model": "mock", "max_tokens": 9, "messages": [{"role": "user", "content": "Hello"}]}
 JSON = {"Content-Type": "application/json"}
@@ -26,7 +28,7 @@ class OpenAI:
     event = b'data: {"id": "first"}\n\n'
 
     def create(client, **options):
-        return client.chat.completions.create(**ASK, **options)
+        return client.chat.completions.create(**ASK | options)
 
     def headers(limit, remaining, reset):
         roles = {"limit": limit, "remaining": remaining, "reset": f"{reset * 1000:.0f}ms"}
@@ -38,7 +40,7 @@ class Anthropic:
     event = b'event: message_stop\ndata: {"type": "message_stop"}\n\n'
 
     def create(client, **options):
-        return client.messages.create(**ASK, **options)
+        return client.messages.create(**ASK | options)
 
     def headers(limit, remaining, reset):
         moment = datetime.fromtimestamp(int(time.time() + reset) + 1, UTC)
@@ -100,3 +102,61 @@ def test_an_sdks_own_retries_pay_too():
         with openai.OpenAI(http_client=http_client, **options) as client:
             OpenAI.create(client)
     assert limiter.remaining_requests() == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("sdk", [OpenAI, Anthropic])
+def test_two_models_with_limits_of_their_own_are_each_used(sdk, stream):
+    cost, seconds = 500, 6
+    buckets, lock = {"tight": Leaky(4000, 2), "roomy": Leaky(30_000, 2)}, threading.Lock()
+    served = Counter()
+
+    def script(request):
+        model = json.loads(request.body)["model"]
+        with lock:
+            bucket, now = buckets[model], real_time()
+            if fits := bucket.standing(now)[0] + cost <= bucket.size:
+                bucket.spend(now, cost)
+            served[model] += fits
+            used, reset = bucket.standing(now)
+        headers = sdk.headers(bucket.size, int(bucket.size - used), reset)
+        if fits and stream:
+            return Reply(200, headers | {"Content-Type": "text/event-stream"}, [sdk.event])
+        return Reply(200 if fits else 429, headers | JSON, b"{}")
+
+    async def caller(client, model):
+        while True:
+            reply = await sdk.create(client, model=model, stream=stream)
+            assert not stream or [each async for each in reply]
+
+    async def main(server):
+        http = attach(httpx2.AsyncClient())
+        async with sdk.asynchronous(**options_for(server), http_client=http) as client:
+            tasks = [asyncio.create_task(caller(client, model)) for model in [*buckets] * 4]
+            await until(lambda: served["tight"] > 1 < served["roomy"], 60)
+            failed, _ = await asyncio.wait(tasks, timeout=seconds)
+            [each.cancel() for each in tasks]
+            await asyncio.wait(tasks)
+            assert not failed
+
+    with ScriptedServer(script) as server:
+        asyncio.run(main(server))
+    for model, bucket in buckets.items():
+        assert served[model] * cost >= 0.9 * bucket.size / bucket.window * seconds
+
+
+@pytest.mark.parametrize(
+    ("statuses", "sent", "succeeds"),
+    [([500, 529], 3, True), ([429] * 3, 4, True), ([429] * 99, 6, False)],
+)
+@pytest.mark.parametrize("sdk", [OpenAI, Anthropic])
+def test_an_sdk_keeps_its_retries_and_does_not_multiply_ours(sdk, clock, statuses, sent, succeeds):
+    replies = [Reply(each, JSON | {"retry-after-ms": 1}, b"{}") for each in statuses]
+    http = attach(httpx2.Client(), RateLimiter(learn=True, clock=clock), retries=0)
+    with ScriptedServer([*replies, Reply(200, JSON, b"{}")]) as server:
+        options = options_for(server) | {"max_retries": 5, "http_client": http}
+        errors = () if succeeds else (openai.RateLimitError, anthropic.RateLimitError)
+        with sdk.sync(**options) as client, contextlib.suppress(*errors):
+            sdk.create(client)
+    assert len(server.requests) == sent

@@ -214,3 +214,15 @@ def test_a_429_keeps_its_key_away_for_as_long_as_it_says(clock):
     refusal = response(429, {"Retry-After": "3"})
     assert get("a", refusal) is refusal
     assert (get("b"), get("a")) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "body", "seconds"),
+    [
+        (429, {}, '{"error": {"details": [{"retryDelay": "37s"}]}}', 37),
+        (403, {}, "You have exceeded a secondary rate limit.", 60),
+        (200, {**SPENT, "X-RateLimit-Reset": "0"}, "", 1),
+    ],
+)
+def test_it_reads_all_that_feedback_does(status, headers, body, seconds):
+    assert retry_after(httpx.Response(status, headers=headers, text=body)) == seconds

@@ -89,3 +89,8 @@ def test_what_limits_parses_means_the_same_here(parts, separator):
             any(o.window == r.window and o.max_requests <= r.max_requests for o in ours)
             for r in theirs
         )
+
+
+def test_an_algorithm_goes_with_text():
+    limiter = RateLimiter("10/second", algorithm="token_bucket", capacity=1)
+    assert limiter.rules == (Rule(10, 1, algorithm="token_bucket", capacity=1),)

@@ -289,3 +289,6 @@ def test_redis_learns_what_memory_does_from_a_vendor(redis_server, name, scenari
             assert on_redis == in_memory
             permits[call_id] = [each.permit(cost=cost).__enter__() for each in limiters]
     assert limiters[1].status() == limiters[0].status() != RateLimiter(learn=True).status()
+
+
+pytestmark = pytest.mark.slow

@@ -30,7 +30,7 @@ class Logs(ABC):
 
 def encode(account: Account, logs: Logs) -> dict[str, Any]:
     """Return the account's state, leaving out what is not in use."""
-    meters = [_encode_meter(meter, logs) for meter in account.meters.values()]
+    meters = [encode_meter(meter, logs) for meter in account.meters.values()]
     state: dict[str, Any] = {"meters": meters}
     if account.holds and account.holds.timers.count:
         all_held = account.holds.by_rate.values()
@@ -54,7 +54,7 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
 def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> None:
     """Fill an empty account."""
     for fields in state["meters"]:
-        account.meters[fields[0]] = _decode_meter(fields, logs)
+        account.meters[fields[0]] = decode_meter(fields, logs)
     if "held" in state:
         account.holds = Holds(account.host.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
@@ -80,7 +80,8 @@ def _numbers(rate: Rate) -> tuple[str, int, int]:
     return rate.id, rate.count, rate.size
 
 
-def _encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
+def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
+    """Return a meter as plain values."""
     """Return a meter's rate, and then its own fields."""
     rate = _numbers(meter.rate)
     if isinstance(meter, SlidingWindow):
@@ -95,8 +96,9 @@ def _encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
     return *rate, meter.owed, meter.stamp, meter.marks
 
 
-def _decode_meter(encoded: list[Any], logs: Logs) -> Meter:
-    """Undo `_encode_meter`."""
+def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
+    """Undo `encode_meter`."""
+    """Undo `encode_meter`."""
     rate, fields = rate_for(*encoded[:3]), encoded[3:]
     meter = METERS[rate.algorithm](rate, 0)
     if isinstance(meter, SlidingWindow):

@@ -68,8 +68,15 @@ class SharedAccounts(Accounts):
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
         if real_seconds() >= self._record.current_until:
             return None
-        verdict: Verdict = run_to_end(self.run((Part(self, key, Take(charges)),), False))[0]
-        return verdict
+        address, take = self._address_of(key), Take(charges)
+        letter, outbox = Letter(((address, take),)), self._link.outbox_for(address.id)
+        if outbox.outage or self._down or not outbox.carry_alone(letter):
+            answers = run_to_end(self.run((Part(self, key, take),), False))
+        elif letter.error:
+            answers = self._after_failure((Part(self, key, take),), letter, outbox)
+        else:
+            answers = letter.answers
+        return answers[0]  # type: ignore[no-any-return]
 
     def at_once(self, key: Hashable, operation: Operation) -> Any:
         return NEEDS_IO

@@ -6,7 +6,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import redis
@@ -87,8 +87,10 @@ class DirectDriver(RedisDriver):
         self.give_up()
 
     def _send(self, calls: Sequence[Call], with_script: bool) -> _Sent:
-        commands = [_command(call, with_script and not at) for at, call in enumerate(calls)]
-        packed = self._connection.pack_commands(commands)
+        packed = [b"".join(map(_packed, calls[with_script:]))]
+        if with_script:
+            keys, arguments = calls[0]
+            packed[:0] = self._connection.pack_command("EVAL", SCRIPT, len(keys), *keys, *arguments)
         self._unread.append(sent := _Sent(calls))
         self._unclaimed += 1
         try:
@@ -250,9 +252,20 @@ class ClusterDriver(ClientDriver):
 _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an AskError.
 
 
-def _command(call: Call, with_script: bool) -> tuple[object, ...]:
+def _packed(call: Call) -> bytes:
+    """Return the command as RESP. Packing it through redis-py adds a fifth to a plain call."""
     keys, arguments = call
-    return *((b"EVAL", SCRIPT) if with_script else (b"EVALSHA", SHA)), len(keys), *keys, *arguments
+    fields = keys + arguments
+    return _frame(len(keys), *map(len, fields)) % fields
+
+
+@lru_cache(maxsize=64)
+def _frame(keys: int, *lengths: int) -> bytes:
+    """Return the command, with a placeholder for each key and argument."""
+    known = (b"EVALSHA", SHA.encode(), b"%d" % keys)
+    head = b"".join(b"$%d\r\n%b\r\n" % (len(each), each) for each in known)
+    rest = b"".join(b"$%d\r\n%%b\r\n" % length for length in lengths)
+    return b"*%d\r\n%b%b" % (len(known) + len(lengths), head, rest)
 
 
 def _reply(read: Callable[..., Any], *args: object) -> Any:

@@ -68,7 +68,7 @@ class RedisDriver(Driver):
 
     def send(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> Callable[[], Outcomes]:
         if len(batch) == 1 and not self.may_repeat and (take := batch[0].plain_take()):
-            return self._send_plain(batch[0], take, sender)
+            return self._send_plain(batch[0], take, sender, tries)
         outcomes: dict[Letter, Any] = {}
         requests: dict[bytes, Request] = {}
         # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
@@ -95,6 +95,8 @@ class RedisDriver(Driver):
                 )
                 if isinstance(reply, int) and tries > 1:  # The server's clock is not as we thought.
                     self._skew = reply - wall_micros()
+                    again += request.letters
+                elif isinstance(reply, ReadOnlyError) and tries > 1:  # It has changed nothing.
                     again += request.letters
                 elif isinstance(reply, list):
                     found = request.read(self._open(reply, request))
@@ -129,7 +131,9 @@ class RedisDriver(Driver):
         is_refused = isinstance(error, (redis.ResponseError, redis.AuthenticationError))
         return not (is_refused or vars(error).get("was_unsent"))
 
-    def _send_plain(self, letter: Letter, take: Take, sender: int) -> Callable[[], Outcomes]:
+    def _send_plain(
+        self, letter: Letter, take: Take, sender: int, tries: int
+    ) -> Callable[[], Outcomes]:
         address, (frame, shortcut) = letter.parts[0][0], plain_request(take.charges)
         now = b"%d" % address.read_clock() if address.read_clock else b"false"
         request = frame % (self._head % (self.owner, sender), letter.serial, now, take.rules_age)
@@ -141,7 +145,9 @@ class RedisDriver(Driver):
             if type(reply) is int:
                 return [(Refusal(reply, take.charges.items[0][0]) if reply else PAID,)]
             if isinstance(reply, Exception):
-                return [self._explained(reply)]
+                error = self._explained(reply)
+                goes_again = isinstance(error, ReadOnlyError) and tries > 1
+                return self.send([letter], sender, tries - 1)() if goes_again else [error]
             return [answers_in(letter, self._open(json.loads(reply), None)[0])]
 
         return receive

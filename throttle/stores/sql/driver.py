@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..._ledger.account import take_together
-from ..._model.operations import Finish, Note, Peek, Take, timers_named_by
+from ..._model.operations import PAID, Finish, Note, Peek, Take, timers_named_by
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from ..letters import MEMORY, Address, BadRecord, Driver, Letter, Outcomes
 from .parts import NotRead, Parts
-from .rows import Rows
+from .rows import Rows, take_from_bare_meter
 from .transaction import Transaction, Writes
 
 T = TypeVar("T")
@@ -108,6 +108,16 @@ class SqlDriver(Driver):
         times: dict[bytes, int | Exception] = {}
         for to in (to for letter in batch for to, _ in letter.parts if to.id not in times):
             times[to.id] = _time_of(to, store_time)
+        if found and len(batch) == 1 and (take := batch[0].plain_take()):
+            clock, at, writes, verdict = _clock_of(to), times[to.id], Writes(), None
+            try:
+                if isinstance(at, int):
+                    verdict = take_from_bare_meter(parts, found[0], take.charges, clock, at, writes)
+            except (NotRead, *_DAMAGE) as error:  # The general path deals with those.
+                raise_if_from_signal(error)
+            if verdict and isinstance(at, int):
+                self._commit(sql, writes, {clock: at} if verdict is PAID else {})
+                return [(verdict,)]
 
         def open_account(to: Address) -> Opened:
             if isinstance(now := times[to.id], Exception):
@@ -117,7 +127,7 @@ class SqlDriver(Driver):
                 rows.account.rewind(now)
             rows.account.advance(now)
             rows.account.drop_spent_meters(now)
-            return Opened(rows, now, to.name if to.read_clock else "")
+            return Opened(rows, now, _clock_of(to))
 
         while (done := self._try_batch(batch, sender, open_account)) is None:
             parts.catch_up()
@@ -173,6 +183,10 @@ class SqlDriver(Driver):
             sql.write(f"DELETE FROM {{t}} WHERE id IN ({expired})", values)
             self._stored = 0
         self._batches += bool(clocks)
+
+
+def _clock_of(address: Address) -> str:
+    return address.name if address.read_clock else ""
 
 
 def _time_of(address: Address, store_time: int) -> int | Exception:

@@ -7,9 +7,12 @@ from collections.abc import Collection
 from typing import Any
 
 from ..._ledger.account import Account
-from ..._ledger.codec import decode, encode
+from ..._ledger.codec import decode, decode_meter, encode, encode_meter
 from ..._ledger.tickets import Tickets
 from ..._ledger.usage import Host
+from ..._model.charges import Charges
+from ..._model.checks import MAX_WAIT
+from ..._model.operations import PAID, Refusal, Verdict
 from .paged_log import PagedLogs
 from .parts import Parts
 from .row_timers import RowTimers
@@ -86,3 +89,22 @@ class Rows(Host):
         for owner in self._tickets.alerts:
             if owner in waiting:
                 writes.put_part(self._id, "alert", owner, None, "")
+
+
+def take_from_bare_meter(
+    parts: Parts, stored: StoredAccount, charges: Charges, clock: str, now: int, writes: Writes
+) -> Verdict:
+    """Decide a plain call if the account is its one meter and no more, or else return None."""
+    state, logs = json.loads(stored[3]), PagedLogs(parts, stored[0])
+    if len(state) != 2 or len(state["meters"]) != 1 or now < state["at"]:
+        return None
+    meter = decode_meter(state["meters"][0], logs)
+    if meter.rate is not charges.sole:
+        return None
+    if not meter.take(meter.rate, now, charges.amount):
+        return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+    expiry = min(meter.expiry(now), now + MAX_WAIT)
+    state = {"meters": [encode_meter(meter, logs)], "at": now}
+    writes.put(stored[0], stored, clock, now, expiry, state)
+    logs.save(writes)
+    return PAID
