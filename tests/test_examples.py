@@ -46,6 +46,7 @@ def test_workers_on_redis(redis_server):
     assert output_of("worker_processes", redis_server.url) == "served 40, refused 0\n"
 
 
+@pytest.mark.slow
 def test_the_demo():
     output = output_of("demo")
     unlimited, learning = map(int, re.findall(r"(\d+) of them reached a caller", output))

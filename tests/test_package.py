@@ -2,10 +2,13 @@ import os
 import sys
 import zipfile
 
+import pytest
+
 import throttle
 from support import ROOT, run, run_python
 
 
+@pytest.mark.slow
 def test_static_types_survive_decorating(tmp_path):
     command = ["mypy", "--strict", "--follow-imports=silent", "--cache-dir", tmp_path]
     assert "Success" in run(sys.executable, "-m", *command, "tests/typed_usage.py", cwd=ROOT)
@@ -23,7 +26,7 @@ def test_importing_loads_no_extra_and_starts_no_thread():
 
 
 def test_only_the_listed_names_are_public():
-    submodules = {"clients", "http", "otel", "stores", "testing"}
+    submodules = {"cli", "clients", "http", "otel", "stores", "testing"}
     assert {name for name in vars(throttle) if name[0].isalpha()} - submodules == {
         *throttle.__all__
     }

@@ -84,10 +84,12 @@ def steer_a_fleet(throttle, store, name):
         within_two_seconds(["unset"], lambda: new_key() == {"Allowed", "Rejected"})
 
 
+@pytest.mark.slow
 def test_orders_reach_three_processes_and_their_waiters(throttle, shared_store, name):
     steer_a_fleet(throttle, shared_store, name)
 
 
+@pytest.mark.slow
 def test_so_they_do_on_a_cluster(throttle, tmp_path, name):
     with redis_cluster(tmp_path) as nodes:
         steer_a_fleet(throttle, nodes[0].url.replace("redis:", "redis+cluster:"), name)
@@ -153,6 +155,7 @@ def test_a_dead_workers_slots_are_freed_by_hand(throttle, shared_store, name):
     assert passes(limiter, mode="raise")
 
 
+@pytest.mark.slow
 def test_among_many_keys_it_says_that_it_looked_at_some(throttle, shared_store, name):
     limiter = RateLimiter("9/h", name=name, store=shared_store)
     assert all(map(limiter.allow, range(520)))

@@ -130,6 +130,7 @@ def throttled(code="ThrottlingException"):
     return Reply(400, (), json.dumps({"__type": f"com.amazon#{code}"}).encode())
 
 
+@pytest.mark.slow
 def test_botocore_with_its_own_retries_is_seldom_refused(serve):
     limit, lock, refused = Leaky(100, 1), threading.Lock(), []
 

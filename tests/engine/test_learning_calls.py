@@ -194,6 +194,7 @@ with ThreadPoolExecutor(20) as pool:
 """
 
 
+@pytest.mark.slow
 def test_three_processes_share_what_any_has_learned(shared_store, name):
     vendor, began = Vendor(Scenario("", ((Aligned, 25, 1),), ietf)), real_time()
     lock = threading.Lock()

@@ -51,6 +51,7 @@ def test_fastapi(project):
     assert 50 <= int(replies[2].headers["Retry-After"]) <= 60
 
 
+@pytest.mark.slow
 def test_celery_runs_each_task_once(project, tmp_path):
     worker = ["-A", "tasks", "worker", "-c", "4", "-l", "info", "-f", "log", "--without-mingle"]
     script = "from tasks import *; print(*[r.get(60) for r in [*map(send_mail.delay, range(60))]])"
@@ -63,6 +64,7 @@ def test_celery_runs_each_task_once(project, tmp_path):
     assert (tmp_path / "log").read_text().count("] received") == 60
 
 
+@pytest.mark.slow
 def test_gunicorn_with_gevent_and_preload(project):
     port = free_port()
     command = [*GUNICORN, "-k", "gevent", "--preload", "-b", f"127.0.0.1:{port}", "wsgi:app"]
@@ -76,6 +78,7 @@ def test_gunicorn_with_gevent_and_preload(project):
     assert all(first[1] <= second[0] for first, second in pairwise(spans))
 
 
+@pytest.mark.slow
 def test_multiprocessing_and_joblib(project):
     times = [*map(float, run(sys.executable, "main.py", **project).split())]
     assert (len(times), fullest_window(times, 0.5) <= 10) == (30, True)

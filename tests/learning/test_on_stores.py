@@ -47,6 +47,7 @@ def test_a_state_that_cannot_be_read_is_dropped_and_all_else_holds(own_redis, cl
     assert limiter.request().rule.max_requests == 5
 
 
+@pytest.mark.slow
 def test_a_learned_key_stays_small_however_long_it_is_used(tmp_path, clock):
     limiter, dice = learner(f"sqlite:///{tmp_path}/a.db", "api", clock=clock), random.Random(0)
     for _ in range(1500):

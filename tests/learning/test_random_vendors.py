@@ -25,6 +25,7 @@ def test_a_quota_that_is_shown_is_found_and_nothing_else(seed):
     assert (learned.rate, learned.max_in_flight) == (None, None)
 
 
+@pytest.mark.slow
 @seeds
 @pytest.mark.parametrize("counter", [Aligned, FromFirstCall, Rolling, Leaky])
 def test_a_hidden_rate_is_found(counter, seed):

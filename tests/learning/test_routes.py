@@ -113,6 +113,7 @@ def test_when_another_route_is_refused_too_the_limit_is_the_keys():
     assert host.learned().rate == pytest.approx(10, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_bucket_for_each_channel_under_one_for_all():
     limits, everyone = defaultdict(lambda: Aligned(5, 5)), Aligned(20, 1)
 
@@ -229,6 +230,7 @@ def test_bad_routes(clock):
         RateLimiter(learn=True).permit(route=["secret"])
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_the_table_of_routes_is_bounded(clock):
     def measure():

@@ -55,6 +55,7 @@ def test_stray_503s_teach_no_limit(share):
     assert host.done["call"] > 0.9 * 4 * 400 / 1.085
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [500, 502, 503, 529, "timeout"])
 def test_failures_never_raise_the_rate_and_the_model_is_back_after_them(failure):
     limit = Leaky(8, 1)
@@ -122,6 +123,7 @@ def test_a_limit_that_refusals_have_shown_does(clock):
         pass
 
 
+@pytest.mark.slow
 def test_a_wait_that_is_always_the_same_is_no_measure_of_the_rate():
     limit = Leaky(6, 1)
     host = Host(lambda request: FINE if fits(host, limit) else (429, {"Retry-After": 45}))
@@ -143,6 +145,7 @@ def test_probes_come_to_be_further_apart_than_a_block_that_each_one_restarts():
     assert host.done["call"] >= 4 * 40
 
 
+@pytest.mark.slow
 def test_a_limit_that_rises_tenfold_is_found_within_five_minutes():
     limit = Leaky(1, 1)
 

@@ -51,6 +51,7 @@ def shares_of(workers, turns):
     return [counts[n] for n in range(len(workers))]
 
 
+@pytest.mark.slow
 def test_a_costly_process_is_not_starved_by_a_cheap_one(shared_store, name):
     jobs = [(name, shared_store, PACED.format(3), "k", cost, 1, 999) for cost in (1, 2)]
     with processes(WORKER, *jobs) as workers:
@@ -58,6 +59,7 @@ def test_a_costly_process_is_not_starved_by_a_cheap_one(shared_store, name):
     assert 5 <= max(shares) <= 1.5 * min(shares)
 
 
+@pytest.mark.slow
 def test_four_processes_take_turns_at_one_slot(shared_store, name):
     job = (name, shared_store, "RateLimiter(max_in_flight=1, **where)", "k", 1, 1, 999)
     with processes(WORKER, *[job] * 4) as workers:
@@ -65,6 +67,7 @@ def test_four_processes_take_turns_at_one_slot(shared_store, name):
     assert 3 <= max(shares) <= 1.5 * min(shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_stalled_waiter_delays_others_by_two_seconds_at_most(shared_store, name, fate):
     limiter = RateLimiter(10, 3600, name=name, store=shared_store)
@@ -73,7 +76,8 @@ def test_a_dead_or_stalled_waiter_delays_others_by_two_seconds_at_most(shared_st
         WORKER, (name, shared_store, "RateLimiter(10, 3600, **where)", "k", 9, 1, 1)
     ) as (worker,):
         wait_until(lambda: limiter.retry_after("k"))
-        time.sleep(1.7 if fate == signal.SIGKILL else 0)
+        # One that is stopped in the midst of a write would keep SQLite's lock: that is an outage.
+        time.sleep(1.7 if fate == signal.SIGKILL else 0.4)
         assert not limiter.request("k")
         worker.send_signal(fate)
         assert in_thread(passes, limiter, "k").result(timeout=2.5)
@@ -116,6 +120,7 @@ def test_a_tenants_three_calls_are_in_within_ten_turns_of_anothers_thousand(shar
         assert sum(began < at < ended for at in starts_in(workers)[0]) + 3 <= 10
 
 
+@pytest.mark.slow
 def test_eight_processes_keep_three_levels_and_use_all_of_the_top_one(shared_store, name):
     levels = """
 from throttle import RateLimiter

@@ -45,6 +45,7 @@ def test_a_live_key_is_never_evicted(clock):
     assert passed == 5000
 
 
+@pytest.mark.slow
 def test_a_crowd_of_keys_keeps_its_usage(clock):
     limiter, keys = RateLimiter(1, 3600, clock=clock), range(200_000)
     assert all(map(limiter.allow, keys))
@@ -91,6 +92,7 @@ def test_a_busy_key_under_a_generous_limit_stays_small(clock):
         assert alive() < 50_000
 
 
+@pytest.mark.slow
 @alone
 def test_finished_calls_leave_nothing(clock):
     limiter = RateLimiter(1, 1, max_in_flight=1, clock=clock)

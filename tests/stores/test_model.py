@@ -14,6 +14,7 @@ from throttle import RateLimiter, RateLimitExceeded, StoreUnavailable
 KEYS, SLOTS, LIMIT = ("a", "b"), 3, 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
 def test_no_limit_is_exceeded_and_nothing_is_left_behind(kind, seed, request, name, tmp_path):

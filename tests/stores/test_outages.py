@@ -261,6 +261,7 @@ def test_a_stall_of_the_caller_is_no_outage(own_redis, name):
         assert process.stdout.read() == "False\n"
 
 
+@pytest.mark.slow
 def test_a_caller_hears_of_an_outage_however_much_is_owed(own_server, name):
     limiter = RateLimiter(3, 3600, name=name, store=own_server.store(timeout=60))
     permits = [limiter.permit(key, hold=60).__enter__() for key in range(520)]
@@ -275,6 +276,7 @@ def test_a_caller_hears_of_an_outage_however_much_is_owed(own_server, name):
     assert limiter.request(519)
 
 
+@pytest.mark.slow
 def test_the_outbox_is_bounded(own_redis, caplog):
     limiter = limiter_on(own_redis, "allow")
     own_redis.crash()

@@ -28,6 +28,7 @@ from support import (
 from throttle import RateLimiter, RateLimitExceeded, Rule, rate_limited
 
 
+@pytest.mark.slow
 def test_eight_processes_racing_on_a_new_store_admit_exactly_the_limit(shared_store, name):
     racer = """
         import sys

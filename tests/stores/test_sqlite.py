@@ -41,6 +41,7 @@ def test_keys_are_not_stored_and_queries_store_nothing(path):
     assert not any(b"hunter2" in file.read_bytes() for file in path.parent.iterdir())
 
 
+@pytest.mark.slow
 def test_the_file_stays_bounded(path, clock):
     limiter = limiter_at(path, 200, 1, clock=clock)
     for key in range(3000):
@@ -151,6 +152,7 @@ def test_a_process_that_only_refuses_shows_others_that_it_is_not_stuck(path):
         wait_until(has_seen_commits)
 
 
+@pytest.mark.slow
 def test_a_busy_file_is_no_outage(path):
     racer = """
         import sys, time

@@ -48,6 +48,7 @@ STRIKES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "error"),
     [

@@ -351,14 +351,15 @@ class Call(Admission):
         name = self.levels[self.blamed if refusal else 0].core.name
         for level in self.levels if self.terms.has_end and not refusal else ():
             if (running := level.core.listeners.running) is not None:
-                running[self.arrival] = self
+                # A WeakSet's callback is in Python, and so would swallow a signal's exception.
+                running.add(ref(self, running.discard))
         own.core.listeners.tell_of_decision(name, own.key, self.cost, refusal, waited)
 
 
 def count_running(core: Core) -> int:
     """Count a limiter's calls in this process that have started since anyone has been listening."""
     running = core.listeners.running
-    calls = (reference() for reference in running.valuerefs()) if running else ()
+    calls = (reference() for reference in running.copy()) if running else ()
     return sum(call is not None and call.state in (HELD, STARTED) for call in calls)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from .._model import causes
 from .._model.checks import SECOND, Cost
@@ -16,7 +16,7 @@ class Listeners:
 
     def __init__(self, name: str | None) -> None:
         self.all: tuple[Listener, ...] = ()
-        self.running: WeakValueDictionary[int, Any] | None = None  # calls, while anyone listens
+        self.running: set[ref[Any]] | None = None  # calls, while anyone listens
         self._name = name
         self._by_registry: dict[int, tuple[Listener, ...]] = {}
 
@@ -24,7 +24,7 @@ class Listeners:
         """Replace the listeners that came from one registry."""
         self._by_registry[registry] = listeners
         if listeners and self.running is None:
-            self.running = WeakValueDictionary()
+            self.running = set()
         self.all = sum(tuple(self._by_registry.values()), ())
 
     def tell(self, event: Event) -> None:

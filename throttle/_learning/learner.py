@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from .._model import causes
-from .._model.allowance import UNLIMITED, Bucket, Gate, Log
+from .._model.allowance import UNLIMITED, Gate, Log
 from .._model.feedback import MOST_QUOTAS
 from .._model.operations import (
     ACCEPTED,
@@ -26,8 +26,9 @@ from .._model.operations import (
     Reply,
 )
 from .._model.results import Learned
-from .evidence import DELAY, JITTER, WINDOWS, Heard, History
-from .hidden import HORIZON, Lesson, Model, Pace, Refusals, Slots, Window, choose, has_failed
+from .evidence import DELAY, JITTER, Heard, History
+from .hidden import Lesson, Model, Pace, Refusals, Slots, choose, has_failed
+from .phases import STRETCH, Calm, Stop
 from .shown import ShownQuota
 
 # Risk: a refusal comes back within a trip, so only calls younger than that are of unknown fate.
@@ -44,61 +45,12 @@ _PATIENCE = 10  # times the usual latency
 _LEAST_PATIENCE = 2.0
 _SMOOTHING = 10  # replies, over which that is averaged
 
-# Stretching: by 1 + _STRETCH * progress ** 3, where a model's horizon of calls is a progress of 1.
-_STRETCH = 0.05
-_REGAIN = 90.0  # seconds that are worth as much, where calls are few
-_MOST_HASTE = 6  # times the progress of a call, however slow they are
-_OVERDUE = 1.4  # A well tried model that is not refused by this progress is likely too low,
-_HURRY = 5  # so it is stretched this many times faster.
-_RISEN = 3.0  # A model that has been stretched so far is out of date,
+_RISEN = 3.0  # A model that has been stretched so many times is out of date,
 _GONE = 100.0  # and by now the limit is taken to have gone.
 
 # Doubtful refusals.
-_RUN = 3.0  # of them is no chance
-_EXCUSED = 0.25  # of one by each acceptance, so that a server may be flaky up to one call in five
-_DUE = 0.8  # From this progress on, one of them is what a stretched model is expected to meet.
 _OUTAGE = 3.0  # seconds of them. Servers that say 503 for "too fast" make room again sooner.
 _OUTAGES_APART = 5  # times their length, or else they are a slow limit after all
-
-_WINDOW_GROWTH = 2.5  # of the backoff, which is about the step from one usual window to the next
-_DOUBTFUL_GROWTH = 1.4  # of the backoff, so that the end of an outage is noticed soon
-_LONGEST_DOUBTFUL_BACKOFF = 15.0
-_LONGEST_BACKOFF = 3600.0
-
-
-@dataclass(slots=True)
-class Calm:
-    """Calls are being accepted."""
-
-    progress: float = 0.0
-    suspicion: float = 0.0  # recent doubtful refusals
-    strays: int = 0  # those that taught nothing
-
-    def advance(self, horizon: float, since_last: float) -> None:
-        """Stretch the model for one accepted call."""
-        for_time = min(since_last / _REGAIN, _MOST_HASTE / max(HORIZON, horizon))
-        has_risen = self.progress > _OVERDUE and horizon >= HORIZON / 2
-        self.progress += max(1 / horizon, for_time) * (_HURRY if has_risen else 1)
-
-
-@dataclass(slots=True)
-class Stop:
-    """Calls are being refused. It keeps how things were before, and learns afresh from there."""
-
-    began: float
-    calm: Calm
-    calm_began: float
-    model: Model | None
-    refusals: Refusals | None
-    caller: int  # who has had all the refusals, or 0
-    is_doubtful: bool
-    is_unprovoked: bool  # whether it came after a quiet time, and so not for going too fast
-    is_penalty: bool
-    gate: Gate
-    earlier_rounds: Refusals | None = None  # without the one that is still coming in
-    round_size: int = 0
-    backoff: float = 0.0
-    asked: float = 0.0  # the longest wait
 
 
 @dataclass(slots=True)
@@ -210,6 +162,12 @@ class Learner:
             dues.append(self.model.due_after(calls, at))
         return max(dues, default=None)
 
+    @property
+    def _trip(self) -> float:
+        """The seconds within which a refusal comes back."""
+        assert self.risk.log
+        return self.risk.log.span
+
     def _time(self, latency: float, outcome: int) -> None:
         flights, risk = self.flights.log, self.risk.log
         assert flights and risk  # noqa: PT018
@@ -257,7 +215,7 @@ class Learner:
         if self.model and not isinstance(self.model, Slots):
             self.model.hear(heard)
         if isinstance(calm := self.phase, Calm):
-            calm.suspicion = max(0.0, calm.suspicion - _EXCUSED)
+            calm.excuse()
             if self.model:
                 calm.advance(self.model.horizon, left.at - self.accepted_at)
         if self.suspected_at is not None and left.at >= self.suspected_at:
@@ -302,7 +260,7 @@ class Learner:
         if is_new_round:
             self.waits_differ |= bool(self.asked and heard.wait and heard.wait != self.asked)
             self.refused_at, self.asked = heard.at, heard.wait
-            self._plan_probe(stop, heard)
+            stop.plan_probe(heard, self.model, self.refusals, self._trip)
         if isinstance(self.model, Pace) and stop.gate.bucket:
             self.model.restart(max(stop.gate.bucket.opens, heard.at + heard.wait))
 
@@ -331,12 +289,11 @@ class Learner:
 
     def _learn(self, stop: Stop, heard: Heard) -> None:
         """Choose a model. Each refusal of a round does so afresh, as the counts become clear."""
-        assert self.risk.log
-        left, stretch = heard.departure, _stretch_at(stop.calm.progress)
+        left, stretch = heard.departure, stop.calm.stretch
         is_measure = self.last_stop is not None and not stop.is_penalty
         refused_until = left.at + (max(0.0, heard.wait - 1) if is_measure else 0)
         in_flight = max(heard.flights.total(heard.at), left.flying - stop.round_size)
-        if 0 < self.latency < _SLOW_CALL * self.risk.log.span:
+        if 0 < self.latency < _SLOW_CALL * self._trip:
             in_flight = 0
         if stop.earlier_rounds:
             self.refusals = stop.earlier_rounds.and_one(heard, refused_until, in_flight, 1)
@@ -353,41 +310,17 @@ class Learner:
             heard, calls, seconds, stretch, refused_for, crowd, stop.asked, stop.is_penalty
         )
         self.model = choose(stop.model, self.refusals, self._at_server(self.most_accepted), lesson)
-        if stretch < 1 + _STRETCH / 2 or type(self.model) is not type(stop.model):
+        if stretch < 1 + STRETCH / 2 or type(self.model) is not type(stop.model):
             self.trusted = 0
 
     def _at_server(self, in_flight: float) -> float:
         """Return how many of the calls in flight are surely at the server, and not on the way."""
-        assert self.risk.log
-        return (
-            in_flight / (1 + 2 * self.risk.log.span / self.latency) if self.latency else in_flight
-        )
+        return in_flight / (1 + 2 * self._trip / self.latency) if self.latency else in_flight
 
     def _is_stray(self, calm: Calm) -> bool:
         """Say whether a doubtful refusal could well be chance."""
         was_taught_so = self.last_stop is not None and self.last_stop.is_doubtful and self.model
-        if was_taught_so and calm.progress > _DUE and not calm.strays:
-            return False
-        calm.suspicion, calm.strays = calm.suspicion + 1, calm.strays + 1
-        return calm.suspicion < _RUN
-
-    def _plan_probe(self, stop: Stop, heard: Heard) -> None:
-        """Let one call go after a backoff, and another after each trip that brings no refusal."""
-        assert self.risk.log
-        trip, model = self.risk.log.span, self.model
-        if stop.is_doubtful:
-            backoff = min(max(trip, _DOUBTFUL_GROWTH * stop.backoff), _LONGEST_DOUBTFUL_BACKOFF)
-        elif isinstance(model, Pace) and self.refusals:
-            backoff = max(
-                trip, 2 * stop.backoff, min(1 / model.rate, self.refusals.longest_wait) / 2
-            )
-        else:  # Only a window that has been found already says by itself when to try again.
-            is_known = isinstance(stop.model, Window) and not stop.backoff
-            backoff = max(
-                trip if is_known or not model else WINDOWS[0], _WINDOW_GROWTH * stop.backoff
-            )
-        stop.backoff = backoff = 0.0 if heard.wait or isinstance(model, Slots) else backoff
-        stop.gate.bucket = Bucket(0, heard.at + min(backoff, _LONGEST_BACKOFF), 1 / trip, 0, True)
+        return calm.takes_for_chance(bool(was_taught_so))
 
     def _recover(self, stop: Stop, at: float) -> None:
         lasted = self.refused_at - stop.began
@@ -402,7 +335,7 @@ class Learner:
                 self.refusals.longest_wait = max(self.refusals.longest_wait, lasted, self.asked)
 
     def _stretch(self) -> float:
-        return _stretch_at(self.phase.progress) if isinstance(self.phase, Calm) else 1.0
+        return self.phase.stretch if isinstance(self.phase, Calm) else 1.0
 
     def _choose_gates(self) -> None:
         if self.model and self._stretch() > _GONE:
@@ -413,7 +346,7 @@ class Learner:
         flights.size = UNLIMITED
         if isinstance(model, Slots):
             flights.size = math.floor(
-                max(model.count * self._stretch(), model.count + (self._stretch() > 1 + _STRETCH))
+                max(model.count * self._stretch(), model.count + (self._stretch() > 1 + STRETCH))
             )
         elif model:
             model.stretch(self._stretch())
@@ -425,7 +358,3 @@ class Learner:
         if self.suspected_at is not None:
             risk.size = 1
         self.gates = [*gates, self.risk]
-
-
-def _stretch_at(progress: float) -> float:
-    return 1 + _STRETCH * progress**3

@@ -12,7 +12,8 @@ from .._model import causes
 from .._model.allowance import Bucket, Gate, Log
 from .evidence import History
 from .hidden import Pace, Refusals, Slots, Window
-from .learner import Calm, Learner, Stop
+from .learner import Learner
+from .phases import Calm, Stop
 from .shown import ShownQuota
 
 _TYPES: list[Any] = [
