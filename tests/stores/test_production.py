@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 
-import fakeredis
 import psycopg_pool
 import pytest
 
@@ -127,6 +126,7 @@ def test_a_cluster_behind_a_plain_url_is_named(tmp_path):
 
 
 def test_fakeredis_is_named_and_so_is_what_to_use():
+    fakeredis = pytest.importorskip("fakeredis")
     with pytest.raises(ThrottleError, match=r"fakeredis.*frozen_time.*memory://"):
         RateLimiter(1, 1, name="api", store=RedisStore(fakeredis.FakeRedis())).request()
 
