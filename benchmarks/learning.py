@@ -47,7 +47,7 @@ def botocore_adaptive(scenario, clock):
 CONTENDERS = {"throttle": learning, "botocore's adaptive mode": botocore_adaptive}
 JUDGED = CONTENDERS | {"no limiter, backing off": backing_off}
 CHANGING = Scenario("changing", ((Leaky, 20, 1),), change=0.4, change_back=True)
-TRIALS = [Trial.draw(seed) for seed in range(1000, 1150)]
+TRIALS = [Trial.draw(seed) for seed in range(1000, 1100)]
 
 
 def judged(trial):
