@@ -9,7 +9,7 @@ import pytest
 
 from hosts import Host
 from simulation import Aligned, Leaky, per_unit
-from throttle import Feedback, RateLimiter, RateLimitExceeded, rate_limited
+from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, rate_limited
 
 FINE, BUSY = (200,), (429,)
 
@@ -178,3 +178,12 @@ def test_a_request_that_no_wait_can_help_goes_once_and_stalls_nobody():
     host.run(host.callers(8, call), seconds=120)
     assert host.done["good"] >= 0.93 * 720
     assert len(large) == len(set(large)) > 10
+
+
+def test_an_error_page_after_a_reset_does_not_make_it_forget_the_quota(clock):
+    limiter = RateLimiter(learn=lambda said: said, clock=clock)
+    for said in (Feedback(quotas=[Quota(9, 1, limit=10)]), Feedback(True, doubtful=True)):
+        clock.advance(2)
+        with limiter.permit() as permit:
+            permit.observe(said)
+    assert [each.limit for each in limiter.status().learned.quotas] == [10]

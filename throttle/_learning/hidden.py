@@ -235,7 +235,8 @@ def _pace_after(
         rate, depth = old.corrected(lesson)
         rate = rate if lesson.calls > 1 or heard.wait else max(rate, _DEEPEST_CUT * old.rate)
         horizon = min(math.sqrt(2 * horizon * max(horizon, old.horizon)), HORIZON)
-        return rate, depth, horizon, max(lesson.refused_for, longest_wait - 1) * old.rate < _FEW
+        is_soon_back = max(lesson.refused_for, longest_wait - 1) * old.rate < _FEW
+        return rate, depth, horizon, is_soon_back or lesson.calls == 1
     if isinstance(old, Window):
         is_trickle = 0 < lesson.calls < old.count / 2 and (longest_wait - 1) * measured < _FEW
         is_even = is_trickle and has_failed(old, heard)

@@ -193,8 +193,9 @@ class Learner:
                 known = ShownQuota.first_shown(quota, quota.name, quota.unit)
             self.quotas.append(known)
             is_explained |= known.hear(quota, heard)
-        if unmentioned:
-            self.quotas += [each for each in unmentioned if heard.departure.at < each.reset_at]
+        if unmentioned:  # An error page says nothing of whether they still apply.
+            left_at = -UNLIMITED if heard.is_refusal else heard.departure.at
+            self.quotas += [each for each in unmentioned if left_at < each.reset_at]
             del self.quotas[MOST_QUOTAS:]
         return is_explained
 
