@@ -16,6 +16,7 @@ _NEW_SLOTS_HORIZON = 75.0  # A first count of slots is often one short.
 
 _FEW = 5  # calls, which are too few to tell a window from a gap between calls
 _LATE = 4 * JITTER  # seconds, by which a reply is slower than any usual one
+_SHORTEST_FIRST_GAP = 0.2  # seconds. Stretching soon finds a shorter one.
 _SLOT_WAIT = 5  # seconds. A vendor that asks for longer is not waiting for a call to end.
 _SHORT_OF = 0.8  # of what a window allowed: a refusal before that much is a failure of the model
 _WINDOW_PER_WAIT = 2.4  # A window far longer than any wait has been is a coincidence.
@@ -244,5 +245,7 @@ def _pace_after(
         return rate, old.count / 2, horizon, is_even
     depth = heard.history.count(heard.departure.at - 1)
     rate = max(depth, 1) / max(1.0, lesson.asked or 2 * lesson.refused_for)
+    if not lesson.asked:  # Room that is back within a second shows the gap that is needed.
+        rate = max(rate, 1 / max(2 * lesson.refused_for, _SHORTEST_FIRST_GAP))
     # A few calls in a row may only have been too close together.
     return rate, depth, FIRST_HORIZON, depth < _FEW and lesson.refused_for < 1 and heard.wait <= 1
