@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -34,6 +35,12 @@ def program(*names, package, also_in=()):
 def server_program():
     wanted = os.environ.get("THROTTLE_TEST_SERVER")
     return wanted or program("redis-server", "valkey-server", package="redis-server")
+
+
+def spawn(command, last_signal="KILL", **options):
+    """Start a server. On Linux it gets `last_signal` if this process dies, however that happens."""
+    tie = ["setpriv", "--pdeathsig", last_signal] if sys.platform == "linux" else []
+    return subprocess.Popen([*tie, *map(str, command)], **options)
 
 
 def is_listening(port):
@@ -73,7 +80,7 @@ class RedisServer:
         self.kill()
 
     def start(self):
-        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
+        self.process = spawn(self.command, stdout=subprocess.DEVNULL)
 
         def answers():
             with contextlib.suppress(redis.ConnectionError):
@@ -162,7 +169,7 @@ class PostgresServer:
     def start(self):
         command = [self._postgres, "-D", f"{self.folder}/data", "-h", "127.0.0.1", "-k", ""]
         command += ["-p", str(self.port), *self.settings]
-        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd="/", **self.as_user)
+        self.process = spawn(command, stderr=subprocess.DEVNULL, cwd="/", **self.as_user)
 
         def answers():
             with contextlib.suppress(self.refusal):
@@ -197,7 +204,7 @@ class PostgresServer:
 def running(command, port, **options):
     """Run a server program until the block ends."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, command)), **quiet | options) as process:
+    with spawn(command, "TERM", **quiet | options) as process:
         try:
             wait_until(lambda: is_listening(port), timeout=30)
             yield process

@@ -5,7 +5,8 @@ import zipfile
 import pytest
 
 import throttle
-from support import ROOT, run, run_python
+from servers import is_listening
+from support import ROOT, run, run_python, wait_until
 
 
 @pytest.mark.slow
@@ -52,3 +53,15 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     listed = run(sys.executable, "-m", "throttle", "list", "--store=sqlite:///limits.db", **where)
     assert "api   1 requests per 60 s" in listed
     assert printed == f"True {site / 'throttle' / '__init__.py'}\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a signal at the parent's death")
+def test_no_server_outlives_a_run_that_is_killed(tmp_path):
+    script = """
+        import os, sys
+        from servers import RedisServer
+        print(RedisServer(sys.argv[1]).start().port, flush=True)
+        os._exit(0)
+    """
+    port = int(run_python(script, tmp_path, cwd=ROOT / "tests", timeout=60))
+    wait_until(lambda: not is_listening(port))
