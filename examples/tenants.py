@@ -29,29 +29,23 @@ def plan_of(tenant):
 # A call pays its tenant and the vendor, or neither. Give both a store= to share them in a fleet.
 vendor_quota = RateLimiter(learn=True, max_in_flight=4, name="vendor")
 tenants = RateLimiter(rules_of=plan_of, within=vendor_quota, name="tenants")
+sent = []
 
 
 @rate_limited(
     limiter=tenants, key="tenant", priority="urgency", mode="block", max_wait=30, retries=5
 )
 async def translate(client, tenant, urgency):
+    sent.append(tenant)
     return await client.get("/translate")
 
 
 async def main(url):
-    done = []
-
-    async def work(tenant, urgency):
-        await translate(client, tenant, urgency)
-        done.append(tenant)
-
     async with httpx.AsyncClient(base_url=url) as client:
-        batches = [work("large", BATCH) for _ in range(40)] + [
-            work("small", BATCH) for _ in range(3)
-        ]
-        await asyncio.gather(*batches, work("free", INTERACTIVE))
-        print("the interactive call went ahead of the batches:", "free" in done[:5])
-        print("the small batch was not held up by the large one:", done[:12].count("small") == 3)
+        batches = [translate(client, tenant, BATCH) for tenant in ["large"] * 40 + ["small"] * 3]
+        await asyncio.gather(*batches, translate(client, "free", INTERACTIVE))
+        print("the interactive call went ahead of the batches:", "free" in sent[:5])
+        print("the small batch was not held up by the large one:", sent[:12].count("small") == 3)
         try:
             await translate(client, "free", INTERACTIVE)
         except RateLimitExceeded as refused:
