@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from hosts import Host
-from simulation import Aligned, Leaky, per_unit
+from simulation import Aligned, Leaky, Rolling, per_unit
 from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, rate_limited
 
 FINE, BUSY = (200,), (429,)
@@ -187,3 +187,34 @@ def test_an_error_page_after_a_reset_does_not_make_it_forget_the_quota(clock):
         with limiter.permit() as permit:
             permit.observe(said)
     assert [each.limit for each in limiter.status().learned.quotas] == [10]
+
+
+def without_the_limit(limit, left, reset, now):
+    return {"X-RateLimit-Remaining": left, "X-RateLimit-Reset-After": f"{reset + 5e-4:.3f}"}
+
+
+class ColdHost(Host):
+    """At first, every other request needs a new connection, and so is overtaken."""
+
+    async def handle_async_request(self, request):
+        await asyncio.sleep(self.dice.choice([0, 0.15]) if self.now() < 0.5 else 0)
+        return await super().handle_async_request(request)
+
+
+def test_a_batch_on_new_connections_fits_a_rolling_window_whose_limit_is_not_shown():
+    def is_refused(seed):
+        limit = Rolling(20, 1)
+        host = ColdHost(lambda request: host.counted(limit, without_the_limit), seed)
+        host.run([host.call("call", "/") for _ in range(30)])
+        return host.refused() > 0
+
+    assert [*filter(is_refused, range(60))] == []
+
+
+def test_an_exact_reset_that_moves_on_is_followed(clock):
+    limiter = RateLimiter(learn=lambda said: said, clock=clock)
+    for remaining, reset_after in [(19, 1), (1, 0.06), (0, 0.07)]:
+        clock.advance(0.94 if remaining == 1 else 0.05)
+        with limiter.permit() as permit:
+            permit.observe(Feedback(quotas=[Quota(remaining, reset_after)]))
+    assert limiter.retry_after() == pytest.approx(0.07)

@@ -23,15 +23,8 @@ class Terms:
 
     __slots__ = (
         *("blocks", "max_wait", "hold", "actual_cost", "pause_on", "retries", "has_end", "nests"),
-        *(
-            "refundable",
-            "is_estimate",
-            "inner",
-            "is_inner",
-            "first_hold",
-            "is_patient",
-            "repeats_after_pause",
-        ),
+        *("refundable", "is_estimate", "inner", "is_inner", "first_hold", "is_patient"),
+        "repeats_after_pause",
     )
 
     def __init__(

@@ -20,6 +20,7 @@ _SHORTEST_FIRST_GAP = 0.2  # seconds. Stretching soon finds a shorter one.
 _SLOT_WAIT = 5  # seconds. A vendor that asks for longer is not waiting for a call to end.
 _SHORT_OF = 0.8  # of what a window allowed: a refusal before that much is a failure of the model
 _WINDOW_PER_WAIT = 2.4  # A window far longer than any wait has been is a coincidence.
+_GAP_PER_WAIT = 1.15  # A wait is asked for some way into the gap that was needed.
 _MOST_FAILURES = 2
 _BORNE_OUT = 0.9  # of a stretch. The history cannot count more exactly than that.
 _DEEPEST_CUT = 0.7  # of a pace, where there is no good measurement
@@ -218,12 +219,17 @@ def choose(old: Model | None, refusals: Refusals, most_accepted: float, lesson: 
         return Window.of(math.floor(count), window, heard, horizon)
     if count >= _FEW and (is_window or old is None):
         rate = max(rate, count / window)
-    if lesson.calls > 1 or not rate:  # No gap need be longer than room has taken to come back.
-        slowest = 1 / max(longest_wait * (1 if lesson.asked else 2), 1)
-        if isinstance(old, Pace):  # But a refusal is no reason to go faster.
-            slowest = min(slowest, old.rate * (1 if lesson.asked else _HEADROOM))
-        rate = max(rate, slowest)
+    if lesson.calls > 1 or lesson.asked or not rate:
+        rate = max(rate, _slowest_rate(old, lesson, longest_wait))
     return Pace.of(rate, depth, heard.at, horizon)
+
+
+def _slowest_rate(old: Model | None, lesson: Lesson, longest_wait: float) -> float:
+    """Return a floor for a pace: no gap need be much longer than room has taken to come back."""
+    if lesson.asked:
+        return 1 / max(_GAP_PER_WAIT * longest_wait, 1)
+    rate = 1 / max(2 * longest_wait, 1)  # Probes double their backoff, so that is all they show.
+    return min(rate, _HEADROOM * old.rate) if isinstance(old, Pace) else rate
 
 
 def _pace_after(

@@ -34,9 +34,9 @@ from .shown import ShownQuota
 # Risk: a refusal comes back within a trip, so only calls younger than that are of unknown fate.
 _LEAST_RISK = 2  # such calls
 _ACCEPTED_PER_RISK = 8
-_SHOWN_RISK = 30  # more of them, where replies show that much room
-_FIRST_TRIP = 0.1  # seconds
-_LONGEST_TRIP = 0.25  # A reply that takes longer is taken to be work, unless it is a refusal.
+_SHOWN_PER_RISK = 8  # of the room that replies show, since a hidden limit may be tighter
+_MOST_SHOWN_RISK = 30
+_USUAL_TRIP = 0.1  # seconds. A reply that takes longer is taken to be work, unless it is a refusal.
 _SLOW_CALL = 2  # times a refusal's latency. Quicker calls cannot be seen to fill slots.
 
 # A call with no reply is given up on, since its process may have died.
@@ -62,7 +62,7 @@ class Learner:
         default_factory=lambda: Gate(causes.CONCURRENCY, log=Log(UNLIMITED, _FIRST_PATIENCE))
     )
     risk: Gate = field(
-        default_factory=lambda: Gate(causes.CAUTION, log=Log(_LEAST_RISK, _FIRST_TRIP))
+        default_factory=lambda: Gate(causes.CAUTION, log=Log(_LEAST_RISK, _USUAL_TRIP))
     )
     history: History = field(default_factory=History)
     quotas: list[ShownQuota] = field(default_factory=list)
@@ -173,7 +173,7 @@ class Learner:
         assert flights and risk  # noqa: PT018
         if latency < self.quickest:
             self.quickest = latency
-            risk.span = min(latency, _LONGEST_TRIP) + JITTER / 2
+            risk.span = min(latency, _USUAL_TRIP) + JITTER / 2
         if outcome == REFUSED:
             risk.span = min(latency, 2 * self.quickest) + JITTER
         if outcome == ACCEPTED:
@@ -294,7 +294,9 @@ class Learner:
         is_measure = self.last_stop is not None and not stop.is_penalty
         refused_until = left.at + (max(0.0, heard.wait - 1) if is_measure else 0)
         in_flight = max(heard.flights.total(heard.at), left.flying - stop.round_size)
-        if 0 < self.latency < _SLOW_CALL * self._trip:
+        # The first replies are the quickest calls', so the oldest in flight counts as well.
+        oldest = heard.at - heard.flights.times[0] if heard.flights.times else 0.0
+        if self.latency and max(self.latency, oldest) < _SLOW_CALL * self._trip:
             in_flight = 0
         if stop.earlier_rounds:
             self.refusals = stop.earlier_rounds.and_one(heard, refused_until, in_flight, 1)
@@ -330,6 +332,7 @@ class Learner:
             self.phase = Calm(stop.calm.progress)
             self.outage_until = at + _OUTAGES_APART * lasted
             self.trusted = self.history.count(-1)
+            self.refused_at = at  # or the last backoff would count as time at the vendor's pace
         else:
             self.phase, self.last_stop = Calm(), stop
             if self.refusals:
@@ -354,7 +357,7 @@ class Learner:
             gates.append(model.gate)
         if isinstance(self.phase, Stop):
             gates.append(self.phase.gate)
-        shown = 0 if model else min(math.floor(self.room), _SHOWN_RISK)
+        shown = 0 if model else min(self.room // _SHOWN_PER_RISK, _MOST_SHOWN_RISK)
         risk.size = _LEAST_RISK + self.trusted // _ACCEPTED_PER_RISK + shown
         if self.suspected_at is not None:
             risk.size = 1

@@ -83,11 +83,14 @@ class Stop:
         if self.is_doubtful:
             backoff = min(max(trip, _DOUBTFUL_GROWTH * self.backoff), _LONGEST_DOUBTFUL_BACKOFF)
         elif isinstance(model, Pace) and refusals:
-            backoff = max(trip, 2 * self.backoff, min(1 / model.rate, refusals.longest_wait) / 2)
+            # First the pace's own gap, and then as long as room has ever taken to come back.
+            gap = min(1 / model.rate, max(refusals.longest_wait, 1))
+            backoff = max(trip, gap, 2 * self.backoff, refusals.longest_wait if self.backoff else 0)
         else:  # Only a window that has been found already says by itself when to try again.
             is_known = isinstance(self.model, Window) and not self.backoff
             backoff = max(
                 trip if is_known or not model else WINDOWS[0], _WINDOW_GROWTH * self.backoff
             )
-        self.backoff = backoff = 0.0 if heard.wait or isinstance(model, Slots) else backoff
+        awaits_slot = isinstance(model, Slots) and not self.is_doubtful
+        self.backoff = backoff = 0.0 if heard.wait or awaits_slot else backoff
         self.gate.bucket = Bucket(0, heard.at + min(backoff, _LONGEST_BACKOFF), 1 / trip, 0, True)

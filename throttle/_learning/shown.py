@@ -52,6 +52,10 @@ class ShownQuota:
     lows: list[list[float]] = field(default_factory=list)  # [counted by, remaining], ascending
     samples: float = 0.0
 
+    # Calls that left before the quota was found, and had no reply yet at that time.
+    strangers: int = 0
+    strangers_at: float = 0.0
+
     @classmethod
     def first_shown(cls, quota: Quota, name: str, unit: str) -> ShownQuota:
         return cls(Gate(causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, name, unit))
@@ -59,7 +63,8 @@ class ShownQuota:
     def hear(self, quota: Quota, heard: Heard) -> bool:
         """Take in what a reply said. Say whether this quota explains its refusal."""
         left, gate = heard.departure, self.gate
-        is_latest, old_limit = left.sent[CALLS] > self.number, self.limit
+        may_be_old = heard.strangers is not None and heard.at < self.reset_at
+        is_latest, old_limit = left.sent[CALLS] > self.number and not may_be_old, self.limit
         if is_latest:
             self.limit = max(quota.limit or self.limit, quota.remaining)
             if gate.unit not in heard.costs and not heard.is_refusal:
@@ -75,12 +80,8 @@ class ShownQuota:
             fade = 1 - min(1.0, cost / (_MARGIN_LASTS * max(self.limit, 1)))
             self.margin, self.doubt = self.margin * fade, self.doubt * fade
         if is_latest:
-            if (
-                quota.remaining > self.remaining
-                and self._bucket().probes
-                and heard.strangers is None
-            ):  # A new window has begun, whatever its reset says.
-                self.reset_at = min(self.reset_at, heard.at)
+            if quota.remaining > self.remaining and self._bucket().probes:
+                self.reset_at = min(self.reset_at, heard.at)  # A new window has begun.
             self.number, self.left_at, self.remaining = left.sent[CALLS], left.at, quota.remaining
             self.is_dated = is_dated
         self._correct(quota, heard, cost, is_latest)
@@ -137,7 +138,7 @@ class ShownQuota:
         if is_latest:
             self._hear_of_return(quota, heard, cost)
         rate = 0.0 if bucket.probes else bucket.rate
-        level = max(own, least - each * heard.unanswered_since(self.left_at - DELAY))
+        level = max(own, least - each * self._maybe_uncounted(heard))
         if is_latest:
             later = heard.spent_since(self.gate.unit, self.gate.usual)
             # Calls that left just after it may have overtaken it, and be in `remaining` already.
@@ -158,13 +159,23 @@ class ShownQuota:
         bucket.level = min(level, self.limit) - self.spare
         bucket.size = max(0.0, self.limit - self.spare - (cost if bucket.probes else 0))
         bucket.opens = max(self.reset_at, bucket.opens) if bucket.probes else at
-        if bucket.probes and heard.at < self.reset_at and not self.gate.log:
-            bucket.level = max(bucket.level, 0.0)
-        if self.gate.log:
+        if bucket.probes and at < self.reset_at and not self.gate.log:
+            bucket.level, bucket.opens = max(bucket.level, 0.0), self.reset_at
+            # Another call may arrive after the reset, and take the room that a probe would need.
+            if bucket.level >= cost or heard.unanswered_since(at - DELAY):
+                bucket.opens = max(self.reset_at, at + DELAY)
+        if self.gate.log and not is_latest:
             heard.recount_in(self.gate.log, cost)
-        else:
+        if not self.gate.log:
             lacking = min(cost, self.limit) + self.spare * (not bucket.probes)
             bucket.rate = max(bucket.rate, lacking / self.longest)
+
+    def _maybe_uncounted(self, heard: Heard) -> float:
+        """Count the unanswered calls that the server may count after the latest answered one."""
+        if heard.strangers is not None:
+            self.strangers, self.strangers_at = heard.strangers, heard.at
+        since = self.left_at - DELAY
+        return heard.unanswered_since(since) + (self.strangers if since < self.strangers_at else 0)
 
     def _least_remaining(self, quota: Quota, heard: Heard) -> float:
         """Return the least among the latest call and those that may have been counted after it."""
@@ -187,7 +198,8 @@ class ShownQuota:
         rounding = min(_ROUNDING, self.window / 2)
         is_same = heard.at < self.reset_at and reset_at < self.reset_at + rounding
         # Each rounding of one reset narrows it down. But a rolling window's reset moves on.
-        may_move = self.refills or (self.gate.log and not quota.remaining)
+        is_exact = reset_after % 1 > 0
+        may_move = self.refills or is_exact or (self.gate.log and not quota.remaining)
         self.reset_at = min(self.reset_at, reset_at) if is_same and not may_move else reset_at
         if self.refills:
             bucket.probes = False
@@ -213,21 +225,22 @@ class ShownQuota:
             bucket.probes = False
         else:
             bucket.probes, bucket.opens = True, self.reset_at
-            bucket.rate = max(self.limit, cost, 1) / max(self.window, JITTER)
+            # A rolling window may have room for the probe alone, so a quick reply is waited for.
+            usual_rate = max(self.limit, cost, 1) / max(self.window, JITTER)
+            is_quick = heard.quickest < DELAY
+            bucket.rate = min(usual_rate, max(cost, 1) / DELAY) if is_quick else usual_rate
         self._keep_log(quota, heard, cost)
 
     def _keep_log(self, quota: Quota, heard: Heard, cost: float) -> None:
-        if not (
-            self.doubt < _MOST_DOUBT
-            and quota.limit
-            and self.is_dated
-            and self.window <= _SHORT_WINDOW + 1
-        ):
+        is_short = self.is_dated and self.window <= _SHORT_WINDOW + 1
+        if not (is_short and quota.limit and self.doubt < _MOST_DOUBT):
             self.gate.log = None
             return
         # An epoch time makes a window that is not on the clock look a second longer than it is.
         span = quota.window or self.window - (self.window - 1 in WINDOWS)
         if self.gate.log is None or self.gate.log.span != span + JITTER:
             self.gate.log = heard.history.as_log(self.limit, span + JITTER, heard.at, cost)
+        else:
+            heard.recount_in(self.gate.log, cost)
         self.gate.log.size = self.limit
         self._bucket().rate = _TRICKLE

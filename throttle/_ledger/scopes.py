@@ -243,14 +243,12 @@ def add_report(snapshot: Snapshot, scopes: Sequence[Scope], peek: Peek, now: int
 def _together(found: Sequence[Learned]) -> Learned | None:
     if len(found) < 2:
         return found[0] if found else None
-    limited = [each for each in found if each.quotas or each.rate or each.max_in_flight] or found[
-        :1
-    ]
+    limited = [each for each in found if each.quotas or each.rate or each.max_in_flight]
     return Learned(
         sum((each.quotas for each in found), ()),
         min((each.rate for each in found if each.rate), default=None),
         min((each.max_in_flight for each in found if each.max_in_flight), default=None),
-        "; ".join(each.summary for each in limited),
+        "; ".join(each.summary for each in limited or found[:1]),
     )
 
 
