@@ -126,13 +126,14 @@ def test_a_refusal_names_the_level_with_the_longest_wait(make, name):
     assert (refusal.name, refusal.retry_after) == (parent.name, 100)
 
 
-def test_a_call_that_was_running_at_cancel_waiting_is_not_repeated(clock):
+@pytest.mark.parametrize("refusal", [Feedback(True, 1), Feedback(True, doubtful=True)])
+def test_a_call_that_was_running_at_cancel_waiting_is_not_repeated(clock, refusal):
     limiter, attempts = RateLimiter(learn=lambda said: said, clock=clock), []
 
     @rate_limited(limiter=limiter, mode="block", retries=5)
     def call():
         attempts.append(limiter.cancel_waiting())
-        return Feedback(True, 1)
+        return refusal
 
     assert (call().refused, len(attempts)) == (True, 1)
 
@@ -157,9 +158,9 @@ def test_a_higher_priority_in_another_process_bars_a_call_that_has_room(shared_s
     here.set_rules("12/hour")  # Room for both, which the waiter's own process does not see.
     waiter = in_thread(passes, there, priority=5)
     wait_until(lambda: here.status().reason)
-    assert not here.request()
-    assert here.request(priority=5)
+    passed = [bool(here.request(priority=priority)) for priority in (0, 5)]
     there.cancel_waiting()
+    assert passed == [False, True]
     assert isinstance(waiter.exception(10), RateLimitExceeded)
 
 

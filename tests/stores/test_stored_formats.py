@@ -1,6 +1,6 @@
 """Data that earlier releases stored must open, whole. The samples are never regenerated.
 
-They were written by `fill`, at a clock of 1,000 s that it leaves at 1,100 s.
+They were written by `fill`, at a clock of 1,000 s that it leaves at 1,100 s, or by `fill_scopes`.
 """
 
 import contextvars
@@ -86,17 +86,16 @@ def learner_on(store, clock):
     return RateLimiter(500, 900, learn=lambda _: reply, name="learner", store=store, clock=clock)
 
 
-def fill_what_came_after_format_1(limiter):
-    """How 0.2 left a learner, a long log with a refund in it, and holds in rows of their own."""
-    with limiter.permit(cost=9) as first:
-        for _ in range(40):
-            with limiter.permit(cost=2) as permit:
-                permit.observe(None)
-        with limiter.permit(cost=9) as last:
-            last.settle(1)
-        first.settle(4)
-    for _ in range(12):
-        limiter.permit(hold=50).__enter__()
+def scopes_on(store, clock):
+    return RateLimiter(learn=lambda said: said, name="scopes", store=store, clock=clock)
+
+
+def fill_scopes(limiter):
+    limiter.pause("paused", 77)
+    replies = {"shown": Feedback(quotas=[Quota(3, 900, limit=500)]), "hidden": Feedback(True, 40)}
+    for key, reply in replies.items():
+        with limiter.permit(key) as permit:
+            permit.observe(reply)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +115,7 @@ def test_a_sample_answers_like_data_written_today(sample, request, tmp_path):
 
 @pytest.mark.parametrize("sample", ["sqlite-2.db", "redis-2.json", "postgres-1.json"])
 def test_a_sample_has_what_was_learned(sample, request, tmp_path):
+    """0.2 made calls of cost 9 (settled at 4), 2 (forty), 9 (settled at 1), and twelve held."""
     old = learner_on(restored(sample, request, tmp_path), FixedClock(1100))
     assert old.status().rules[0].reset_after == 851.109815  # as 0.2 itself reports it
     assert old.status().rules[0].remaining == 500 - 4 - 80 - 1 - 12
@@ -126,6 +126,17 @@ def test_a_sample_has_what_was_learned(sample, request, tmp_path):
     with old.permit(mode="raise") as permit:
         permit.observe(None)
     assert old.status().learned.quotas[0].remaining == 400
+
+
+@pytest.mark.parametrize(
+    "sample", ["sqlite-2-scopes.db", "redis-2-scopes.json", "postgres-1-scopes.json"]
+)
+def test_a_sample_of_scopes_allows_what_those_written_today_do(sample, request, tmp_path):
+    old = scopes_on(restored(sample, request, tmp_path), FixedClock(1100))
+    fill_scopes(new := scopes_on(f"sqlite:///{tmp_path}/today.db", FixedClock(1100)))
+    for limiter in (old, new):
+        assert [limiter.allow("shown") for _ in range(4)] == [True, True, True, False]
+        assert [*map(limiter.retry_after, ["hidden", "paused"])] == [40, 77]
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])

@@ -234,7 +234,9 @@ class Admission:
 
     def _begin_reading_records(self) -> int | None:
         """Send for the records that are due. If any is too old to go by, return their version."""
-        records = [level.home.accounts.record for level in self.levels] if self.needs_io else []
+        if not self.needs_io:
+            return None
+        records = [level.home.accounts.record for level in self.levels]
         is_old = [record.begin_reading(self.terms is not QUERY) for record in records]
         return sum(record.version for record in records) if any(is_old) else None
 

@@ -13,13 +13,12 @@ from .._model.errors import RateLimitExceeded, ThrottleError
 from .._model.events import Event
 from .._model.feedback import Feedback
 from .._model.operations import (
+    ADMITTED,
     FAILED,
     JOINS,
-    PAID,
     PASSES_BY,
     RETURNED,
     RUNNING,
-    Finish,
     Pause,
     Refusal,
     Renew,
@@ -95,13 +94,7 @@ class Call(Admission):
                 level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
             is_refused = is_refused or (terms.blocks and level.key in level.home.lines)
         if not is_refused:
-            standings = [Standing(JOINS if self.needs_io else PASSES_BY, self.priority)]
-            asking = (
-                self.ask(standings * len(levels), terms.is_patient)
-                if terms.blocks
-                else self.pass_by()
-            )
-            is_refused = await asking is not None
+            is_refused = await (self._ask_to_join() if terms.blocks else self.pass_by()) is not None
         if is_refused and terms.blocks:
             self._wait = wait = Wait(self, terms.max_wait and max(0, terms.max_wait - self._waited))
             is_refused = await wait.run() is not None
@@ -188,6 +181,10 @@ class Call(Admission):
                 replies.note_reply(level, self.route, None, self.arrival, False)
         self._report_now(True, may_wait and self.state != WAITING)
 
+    def _ask_to_join(self) -> Coroutine[Any, Any, Refusal | None]:
+        standing = Standing(JOINS if self.needs_io else PASSES_BY, self.priority)
+        return self.ask([standing] * len(self.levels), self.terms.is_patient)
+
     def _enter(self) -> None:
         """Take up what the levels have granted."""
         terms = self.terms
@@ -273,8 +270,10 @@ class Call(Admission):
             if ends and (slot := level.slot):
                 holder, slot_id = slot.issuer or issuer, slot.give_up()
                 # A call can outlive the one that it was nested in, whose slot may be elsewhere.
-                if slot_id and (holder is not issuer or level.receipt is None):
-                    holder.post([Part(holder, level.key, Finish(0, PAID, RETURNED, slot_id))])
+                is_apart = holder is not issuer or level.receipt is None
+                is_all = level.receipt is ADMITTED and not (terms.first_hold or self.needs_io)
+                if slot_id and (is_apart or is_all):
+                    holder.free_slot(level.key, slot_id)
                     level.wake_line()
                     slot_id = 0
             if finish := level.finish(

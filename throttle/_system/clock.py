@@ -44,13 +44,11 @@ def wall_micros() -> int:
     if sys.platform == "win32" and not _is_frozen():
         import ctypes
 
-        ctypes.windll.kernel32.GetSystemTimePreciseAsFileTime(
-            ctypes.byref(ticks := ctypes.c_int64())
-        )
+        ticks = ctypes.c_int64()
+        ctypes.windll.kernel32.GetSystemTimePreciseAsFileTime(ctypes.byref(ticks))
         precise = ticks.value // 10 - _WINDOWS_EPOCH
-        return (
-            precise if abs(precise - micros) < _WINDOWS_STEP else micros
-        )  # or a test has moved it
+        if abs(precise - micros) < _WINDOWS_STEP:  # or else a test has moved the time
+            return precise
     return micros
 
 
