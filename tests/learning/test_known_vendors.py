@@ -60,7 +60,6 @@ def test_the_rounding_of_a_short_windows_reset_is_not_waited_out(name):
     assert (result.used >= 0.85, result.refused) == (True, 0)
 
 
-@weighted_is_slow
 def test_a_retry_after_that_is_longer_than_needed_does_not_lower_the_rate():
     result = simulate(BY_NAME["Retry-After, weighted"])
     assert (result.used >= 0.8, result.refused <= 0.01) == (True, True)

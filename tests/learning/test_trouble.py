@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from statistics import mean
 
 import httpx
 import pytest
@@ -218,3 +219,14 @@ def test_an_exact_reset_that_moves_on_is_followed(clock):
         with limiter.permit() as permit:
             permit.observe(Feedback(quotas=[Quota(remaining, reset_after)]))
     assert limiter.retry_after() == pytest.approx(0.07)
+
+
+@pytest.mark.slow
+def test_a_rate_a_little_over_a_limit_that_says_503_is_not_put_down_to_chance():
+    def refused(seed):
+        limit = Leaky(20, 2)
+        host = Host(lambda request: FINE if fits(host, limit) else (503,), seed)
+        host.run(host.callers(20, lambda: host.call("call", "/")), seconds=200)
+        return host.refused()
+
+    assert mean(map(refused, range(6))) < 0.04

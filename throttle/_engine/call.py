@@ -240,8 +240,10 @@ class Call(Admission):
 
     def _rests_after(self, refusal: Feedback, level: Level) -> bool:
         """Have the call back off by itself, if it is refused again and again while others pass."""
-        accepted = level.departures[0].accepted if level.departures else 0
-        others_passed, self._accepted_before = accepted > self._accepted_before, accepted
+        others_passed = False
+        for left in level.departures[:1]:  # Calls that were on their way already show nothing.
+            others_passed = left.accepted > self._accepted_before
+            self._accepted_before = left.accepted + left.flying
         if self._attempts:
             self.order = process.next_id()  # so that a different call is the next probe
         if not (others_passed and self._attempts >= (1 if refusal.doubtful else 2)):

@@ -11,7 +11,7 @@ from .evidence import JITTER, WINDOWS, Heard
 
 # A horizon is the calls after which a model is doubted again. It sets the share that is refused.
 FIRST_HORIZON = 12.0
-HORIZON = 600.0
+HORIZON = 700.0
 _NEW_SLOTS_HORIZON = 75.0  # A first count of slots is often one short.
 
 _FEW = 5  # calls, which are too few to tell a window from a gap between calls
@@ -157,6 +157,11 @@ class Pace:
             bucket.size > 1 and bucket.level >= bucket.size - 1
         ):
             self.rested_at = heard.departure.at
+
+    def give_back(self) -> None:
+        """Let another call go at once: a limit will refuse that too, and chance will not."""
+        assert self.gate.bucket
+        self.gate.bucket.level += 1
 
     def restart(self, probe_at: float) -> None:
         """Let a probe go without waiting for a pace that may be too slow."""

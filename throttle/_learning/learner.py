@@ -34,6 +34,7 @@ from .shown import ShownQuota
 # Risk: a refusal comes back within a trip, so only calls younger than that are of unknown fate.
 _LEAST_RISK = 2  # such calls
 _ACCEPTED_PER_RISK = 8
+_ACCEPTED_PER_RISK_AT_A_LIMIT = 24  # where a hidden one is known, and will refuse a crowd again
 _SHOWN_PER_RISK = 8  # of the room that replies show, since a hidden limit may be tighter
 _MOST_SHOWN_RISK = 30
 _USUAL_TRIP = 0.1  # seconds. A reply that takes longer is taken to be work, unless it is a refusal.
@@ -242,6 +243,8 @@ class Learner:
         if isinstance(stop := self.phase, Calm):
             if not is_new_round or (is_doubtful and self._is_stray(stop)):
                 self._not_counted(heard, reply)
+                if is_new_round and isinstance(self.model, Pace):
+                    self.model.give_back()
                 return
             stop = self.phase = self._begin_stop(stop, heard, reply)
         elif is_doubtful and not stop.is_doubtful:  # This vendor has a plainer way to say no.
@@ -322,8 +325,10 @@ class Learner:
 
     def _is_stray(self, calm: Calm) -> bool:
         """Say whether a doubtful refusal could well be chance."""
-        was_taught_so = self.last_stop is not None and self.last_stop.is_doubtful and self.model
-        return calm.takes_for_chance(bool(was_taught_so))
+        stop = self.last_stop
+        return calm.takes_for_chance(
+            stop.calm if stop and stop.is_doubtful and self.model else None
+        )
 
     def _recover(self, stop: Stop, at: float) -> None:
         lasted = self.refused_at - stop.began
@@ -358,7 +363,8 @@ class Learner:
         if isinstance(self.phase, Stop):
             gates.append(self.phase.gate)
         shown = 0 if model else min(self.room // _SHOWN_PER_RISK, _MOST_SHOWN_RISK)
-        risk.size = _LEAST_RISK + self.trusted // _ACCEPTED_PER_RISK + shown
+        earned = self.trusted // (_ACCEPTED_PER_RISK_AT_A_LIMIT if model else _ACCEPTED_PER_RISK)
+        risk.size = _LEAST_RISK + earned + shown
         if self.suspected_at is not None:
             risk.size = 1
         self.gates = [*gates, self.risk]

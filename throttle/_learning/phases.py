@@ -18,6 +18,7 @@ _HURRY = 5  # so it is stretched this many times faster.
 # Doubtful refusals.
 _RUN = 3.0  # of them is no chance
 _EXCUSED = 0.25  # of one by each acceptance, so that a server may be flaky up to one call in five
+_MANY_STRAYS = 5  # in one calm, which is more than the run that begins a stop
 _DUE = 0.8  # From this progress on, one of them is what a stretched model is expected to meet.
 
 _WINDOW_GROWTH = 2.5  # of the backoff, which is about the step from one usual window to the next
@@ -43,12 +44,17 @@ class Calm:
         """Count an accepted call against the doubtful refusals before it."""
         self.suspicion = max(0.0, self.suspicion - _EXCUSED)
 
-    def takes_for_chance(self, was_taught_so: bool) -> bool:
-        """Count a doubtful refusal, and say whether to overlook it."""
-        if was_taught_so and self.progress > _DUE and not self.strays:
+    def takes_for_chance(self, before: Calm | None) -> bool:
+        """Count a doubtful refusal, and say whether to overlook it.
+
+        `before` is the previous calm, if it was such refusals that taught the model.
+        """
+        if before and self.progress > _DUE and not self.strays:
             return False
         self.suspicion, self.strays = self.suspicion + 1, self.strays + 1
-        return self.suspicion < _RUN
+        # Going slower ends them if they are a limit's. If that has been tried, they are not.
+        is_worth_slowing = before and before.strays < _MANY_STRAYS <= self.strays
+        return self.suspicion < _RUN and not is_worth_slowing
 
     def advance(self, horizon: float, since_last: float) -> None:
         """Stretch the model for one accepted call."""

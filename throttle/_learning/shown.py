@@ -191,16 +191,10 @@ class ShownQuota:
         """Work out how the quota comes back."""
         bucket, left, used = self._bucket(), heard.departure, self.limit - quota.remaining
         reset_after = (quota.window or _UNDATED) if quota.reset_after is None else quota.reset_after
-        reset_at = min(heard.at, left.at + DELAY) + reset_after
         self.window = quota.window or max(self.window, reset_after)
         self.longest = max(self.longest, reset_after)
         self.refills = bool(quota.refills and quota.limit and quota.reset_after is not None)
-        rounding = min(_ROUNDING, self.window / 2)
-        is_same = heard.at < self.reset_at and reset_at < self.reset_at + rounding
-        # Each rounding of one reset narrows it down. But a rolling window's reset moves on.
-        is_exact = reset_after % 1 > 0
-        may_move = self.refills or is_exact or (self.gate.log and not quota.remaining)
-        self.reset_at = min(self.reset_at, reset_at) if is_same and not may_move else reset_at
+        is_same = self._move_reset(quota, heard, reset_after)
         if self.refills:
             bucket.probes = False
             if used > 0 and reset_after > 0:
@@ -230,6 +224,19 @@ class ShownQuota:
             is_quick = heard.quickest < DELAY
             bucket.rate = min(usual_rate, max(cost, 1) / DELAY) if is_quick else usual_rate
         self._keep_log(quota, heard, cost)
+
+    def _move_reset(self, quota: Quota, heard: Heard, reset_after: float) -> bool:
+        """Take in when the reply says that it resets. Say whether that is the reset we knew."""
+        counted_by = min(heard.at, heard.departure.at + DELAY)
+        known, said = self.reset_at, counted_by + reset_after
+        is_same = heard.at < known and said < known + min(_ROUNDING, self.window / 2)
+        if self.refills or not is_same:
+            self.reset_at = said
+        elif reset_after % 1:  # It is exact. But a slow reply may be a very late arrival.
+            self.reset_at = max(known, said) if counted_by < heard.at else said
+        else:  # Each rounding of one reset narrows it down. But a rolling window's moves on.
+            self.reset_at = said if self.gate.log and not quota.remaining else min(known, said)
+        return is_same
 
     def _keep_log(self, quota: Quota, heard: Heard, cost: float) -> None:
         is_short = self.is_dated and self.window <= _SHORT_WINDOW + 1
