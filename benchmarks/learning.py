@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import random
+import time
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
@@ -10,6 +12,8 @@ from botocore.retries import adaptive, bucket, throttling
 
 import pictures
 from simulation import Leaky, Scenario, learning, simulate
+from throttle import Feedback, Quota, RateLimiter
+from throttle.testing import FixedClock
 from timing import target
 from trials import KINDS, Trial, backing_off, judge, summary
 
@@ -75,3 +79,17 @@ def simulation():
 
     runs = {name: simulate(CHANGING, limited).replies for name, limited in CONTENDERS.items()}
     pictures.draw_learning(lambda at: 20 * CHANGING.factor_at(at), CHANGING.seconds, runs)
+
+
+def slowest_reply():
+    print("\n50,000 replies to one key, with four quotas and one in a hundred refused")
+    clock, dice, slowest = FixedClock(), random.Random(0), 0
+    limiter = RateLimiter(learn=lambda said: said, clock=clock)
+    for _ in range(50_000):
+        clock.advance(dice.expovariate(50))
+        quotas = [Quota(dice.randrange(50, 99), 10, limit=100, name=name) for name in "abcd"]
+        with limiter.permit() as permit:
+            began = time.thread_time()
+            permit.observe(Feedback(dice.random() < 0.01, quotas=quotas))
+            slowest = max(slowest, time.thread_time() - began)
+    target("the ms of CPU for the slowest", 1000 * slowest, at_most=5)

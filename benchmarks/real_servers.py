@@ -10,6 +10,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from fleet import delayed
 from servers import RedisServer, free_port, program, running
 from support import processes
 from timing import target
@@ -103,7 +104,7 @@ def with_slow_backend(run, nginx):
             backend.shutdown()
 
 
-def measure(store, command, settings, **values):
+def measure(store, command, settings, clients=2, **values):
     """Return how many requests were served and refused, and how many refusals a caller saw."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -111,8 +112,8 @@ def measure(store, command, settings, **values):
         numbers = {"limit": LIMIT, "window": WINDOW, "rate": RATE}
         path.write_text(settings.format(folder=folder, port=port, **numbers, **values))
         job = (f"http://127.0.0.1:{port}", store, uuid.uuid4().hex, SECONDS, THREADS)
-        with running([*command, path], port), processes(CLIENT, job, job) as clients:
-            counts = [map(int, each.stdout.readline().split()) for each in clients]
+        with running([*command, path], port), processes(CLIENT, *[job] * clients) as fleet:
+            counts = [map(int, each.stdout.readline().split()) for each in fleet]
     return [*map(sum, zip(*counts, strict=True))]
 
 
@@ -124,21 +125,13 @@ def real_servers():
     )
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
         run, quota = partial(measure, redis.url), RATE * SECONDS
+        flask, burst = partial(run, [sys.executable], FLASK), "burst=20 nodelay"
+        # For each: how to run it, its quota, the least % to use, and the most % refused.
         cases = {
-            f"Flask-Limiter, {each}": (
-                partial(run, [sys.executable], FLASK, strategy=each),
-                quota,
-                85,
-                0.3,
-            )
+            f"Flask-Limiter, {each}": (partial(flask, strategy=each), quota, 85, 0.3)
             for each in ("fixed-window", "moving-window", "sliding-window-counter")
         } | {
-            "nginx with a burst": (
-                partial(run, nginx, NGINX, burst="burst=20 nodelay"),
-                quota + 20,
-                75,
-                2,
-            ),
+            "nginx with a burst": (partial(run, nginx, NGINX, burst=burst), quota + 20, 75, 2),
             "HAProxy": (partial(run, haproxy, HAPROXY), quota, 75, 2),
             "nginx with no burst": (partial(run, nginx, NGINX, burst=""), quota, 65, 3),
             "nginx with limit_conn": (partial(with_slow_backend, run, nginx), quota, 80, 3),
@@ -154,3 +147,28 @@ def real_servers():
                     f"{title}: % refused", 100 * refused / (served + refused), at_most=most_refused
                 )
                 target(f"{title}: refusals that reached a caller", lost, at_most=0)
+
+
+def distant_learners():
+    print("\neight processes on a Redis 20 ms away, beside one in memory")
+    nginx = [program("nginx", package="nginx"), "-e", "/dev/null", "-c"]
+    cases = {
+        "Flask-Limiter": ([sys.executable], FLASK, {"strategy": "moving-window"}),
+        "nginx with a burst": (nginx, NGINX, {"burst": "burst=20 nodelay"}),
+    }
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(folder) as redis,
+        delayed(redis, 20) as url,
+        ThreadPoolExecutor() as pool,
+    ):
+        for title, (command, settings, values) in cases.items():
+            runs = [
+                pool.submit(measure, store, command, settings, clients, **values)
+                for store, clients in (("memory://", 1), (url, 8))
+            ]
+            one, eight = (each.result() for each in runs)
+            lost = 100 * (one[0] - eight[0]) / (RATE * SECONDS)
+            target(f"{title}: the points of quota lost", lost, at_most=5)
+            more = [100 * refused / (served + refused) for served, refused, _ in (one, eight)]
+            target(f"{title}: the points more refused", more[1] - more[0], at_most=5)

@@ -48,6 +48,8 @@ BENCHMARKS = {
     "lines": waiting.lines,
     "simulation": learning.simulation,
     "servers": real_servers.real_servers,
+    "learners": real_servers.distant_learners,
+    "replies": learning.slowest_reply,
 }
 CHARTED = ["allow, admitted, 10,000 keys", "decorated sync call", "decorated async call"]
 
