@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from .._model import causes
@@ -34,6 +34,8 @@ from .places import Line, Stop
 from .replies import find_scopes
 from .terms import QUERY, Terms
 from .watchdog import patrol
+
+Asking = Coroutine[Any, Any, Refusal | None]
 
 _SKIPPING = Standing(SKIPS)
 
@@ -68,12 +70,8 @@ class Admission:
         if level.policy is not level.core.policy:
             level.follow_policy(self.cost)
         terms, charges = self.terms, level.charges
-        hold, refundable, slots, reports = (
-            terms.first_hold,
-            terms.refundable or may_go_back,
-            0,
-            False,
-        )
+        hold, refundable = terms.first_hold, terms.refundable or may_go_back
+        slots, reports = 0, False
         if terms.has_end:
             slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
         if self.route and charges.learns:
@@ -95,19 +93,30 @@ class Admission:
         level.receipt = verdict
         return None
 
-    async def ask(
+    def ask(
         self,
         standings: Sequence[Standing],
         is_patient: bool,
         once_sent: Callable[[], None] | None = None,
-    ) -> Refusal | None:
-        """Ask once. Return the refusal of the level that the call is `stopped_at`."""
+    ) -> Asking:
+        """Ask once. It gives the refusal of the level that the call is `stopped_at`."""
         version = self._begin_reading_records()
-        refusal = await self._ask(standings, is_patient, once_sent, version is not None)
-        if version is not None and version != await self._finish_reading_records():
-            self.withdraw(self.levels)  # It was judged by orders that no longer hold.
-            refusal = await self._ask(standings, is_patient, None, False)
-        return refusal
+        if version is None:
+            return self._ask(standings, is_patient, once_sent, False)
+        return self._ask_by_old_record(standings, is_patient, once_sent, version)
+
+    async def _ask_by_old_record(
+        self,
+        standings: Sequence[Standing],
+        is_patient: bool,
+        once_sent: Callable[[], None] | None,
+        version: int,
+    ) -> Refusal | None:
+        refusal = await self._ask(standings, is_patient, once_sent, True)
+        if version == await self._finish_reading_records():
+            return refusal
+        self.withdraw(self.levels)  # It was judged by orders that no longer hold.
+        return await self._ask(standings, is_patient, None, False)
 
     async def _ask(
         self,
@@ -116,24 +125,21 @@ class Admission:
         once_sent: Callable[[], None] | None,
         may_go_back: bool,
     ) -> Refusal | None:
-        levels = self.levels
-        if any(held := self._held_back()):
+        levels, is_paused, skips = self.levels, False, False
+        for level in levels:
+            is_paused = is_paused or level.home.accounts.record.refusal() is not None
+            skips = skips or level.slot is not None
+        if (is_paused or self.rests_until) and any(held := self._held_back()):
             self.withdraw(levels)
             return self._refused(held)
-        verdicts: list[Any] = []
         # What a task or an earlier store was granted may have to be given back, too.
         may_go_back = may_go_back or (self.needs_io and (self.is_async or len(levels) > 1))
-        skips = any(level.slot for level in levels)
+        verdicts: list[Any] = []
         parts: list[Part] = []
-        for level, standing in zip(levels, standings, strict=True):
-            own = _SKIPPING if skips or level.charges.exempt else standing
-            parts.append(
-                Part(
-                    level.home.accounts,
-                    level.key,
-                    self.take_for(level, own, is_patient, may_go_back),
-                )
-            )
+        for at, level in enumerate(levels):
+            own = _SKIPPING if skips or level.charges.exempt else standings[at]
+            take = self.take_for(level, own, is_patient, may_go_back)
+            parts.append(Part(level.home.accounts, level.key, take))
         for group in in_groups(parts):
             first = len(verdicts)
             try:
@@ -146,14 +152,15 @@ class Admission:
             if not isinstance(verdicts[-1], Receipt):
                 self.withdraw(levels[:first])
                 return self._refused(verdicts)
-            for level, receipt in zip(levels[first:], verdicts[first:], strict=False):
+            for at in range(first, len(verdicts)):
+                level, receipt = levels[at], verdicts[at]
                 level.receipt, level.issuer = receipt, level.home.accounts.issuer_of(receipt)
         return None
 
-    async def pass_by(self) -> Refusal | None:
+    def pass_by(self) -> Asking:
         """Ask as one who will not wait, and so must not overtake those who do."""
         standings, blocked = self._look_at_lines()
-        return await (self.refusal_behind(*blocked) if blocked else self.ask(standings, False))
+        return self.refusal_behind(*blocked) if blocked else self.ask(standings, False)
 
     async def preview(self) -> Refusal | None:
         """Return what `pass_by` would be told, and spend nothing."""
@@ -234,11 +241,12 @@ class Admission:
 
     def _begin_reading_records(self) -> int | None:
         """Send for the records that are due. If any is too old to go by, return their version."""
-        if not self.needs_io:
-            return None
-        records = [level.home.accounts.record for level in self.levels]
-        is_old = [record.begin_reading(self.terms is not QUERY) for record in records]
-        return sum(record.version for record in records) if any(is_old) else None
+        version, is_old = 0, False
+        for level in self.levels if self.needs_io else ():
+            record = level.home.accounts.record
+            is_old |= record.begin_reading(self.terms is not QUERY)
+            version += record.version
+        return version if is_old else None
 
     async def _finish_reading_records(self) -> int:
         for level in self.levels:
@@ -276,7 +284,10 @@ class Admission:
         """Return how a newcomer stands at each level, and the first blocked line in its way."""
         levels, priority = self.levels, self.priority
         standings = [Standing(priority=priority) if priority else PASSING_BY] * len(levels)
-        if not any(level.key in level.home.lines for level in levels):
+        for level in levels:
+            if level.key in level.home.lines:
+                break
+        else:
             return standings, None
         stops = self.route_stops() + stops_of(levels, self.terms.has_end)
         with lines.lock:

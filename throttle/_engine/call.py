@@ -13,12 +13,13 @@ from .._model.errors import RateLimitExceeded, ThrottleError
 from .._model.events import Event
 from .._model.feedback import Feedback
 from .._model.operations import (
-    ADMITTED,
     FAILED,
     JOINS,
+    PAID,
     PASSES_BY,
     RETURNED,
     RUNNING,
+    Finish,
     Pause,
     Refusal,
     Renew,
@@ -29,7 +30,7 @@ from .._system.process import process
 from .._system.sleepers import run_to_end
 from ..stores.base import NEEDS_IO, Part, in_groups
 from . import outcomes, replies
-from .admission import Admission
+from .admission import Admission, Asking
 from .core import Core
 from .level import Level
 from .listeners import log_failure
@@ -181,7 +182,7 @@ class Call(Admission):
                 replies.note_reply(level, self.route, None, self.arrival, False)
         self._report_now(True, may_wait and self.state != WAITING)
 
-    def _ask_to_join(self) -> Coroutine[Any, Any, Refusal | None]:
+    def _ask_to_join(self) -> Asking:
         standing = Standing(JOINS if self.needs_io else PASSES_BY, self.priority)
         return self.ask([standing] * len(self.levels), self.terms.is_patient)
 
@@ -272,10 +273,8 @@ class Call(Admission):
             if ends and (slot := level.slot):
                 holder, slot_id = slot.issuer or issuer, slot.give_up()
                 # A call can outlive the one that it was nested in, whose slot may be elsewhere.
-                is_apart = holder is not issuer or level.receipt is None
-                is_all = level.receipt is ADMITTED and not (terms.first_hold or self.needs_io)
-                if slot_id and (is_apart or is_all):
-                    holder.free_slot(level.key, slot_id)
+                if slot_id and (holder is not issuer or level.receipt is None):
+                    holder.post([Part(holder, level.key, Finish(0, PAID, RETURNED, slot_id))])
                     level.wake_line()
                     slot_id = 0
             if finish := level.finish(

@@ -46,7 +46,7 @@ class Level:
         self.key = key
         self.policy = policy = core.policy
         self._tier_name = tier
-        if type(key) is not str:  # which every store can hold
+        if type(key) is not str and key is not None:  # which every store can hold
             home.check_key(key)
         self.tier: Tier = policy.tier_for(key, tier)
         self.charges: Charges = policy.resolve(self.tier, cost, query)

@@ -88,8 +88,6 @@ class Account(Usage):
         if type(operation) is Finish:
             return self._finish(operation, now)
         if type(operation) is Take:
-            if self._surely_fits(operation, now):
-                return self.admit(operation, operation.charges.mains, now)
             verdict = self.judge(operation, now)
             if type(verdict) is Refusal:
                 return self.refuse(operation, verdict, now)
@@ -195,20 +193,6 @@ class Account(Usage):
             ends += [ticket.expires for ticket in self.tickets.by_owner.values()]
         ends += [until for _, until in (self.notes or {}).values()]
         return min(max(ends), now + MAX_WAIT)
-
-    def _surely_fits(self, take: Take, now: int) -> bool:
-        """Say cheaply what `judge` would, for the usual call: one rate, room, and nobody ahead."""
-        rate, need, holds = take.charges.sole, take.charges.amount, self.holds
-        if self.pause or take.standing.ahead or (self.tickets and self.tickets.by_owner):
-            return False
-        if rate is None or (self.slots and 0 < take.max_in_flight <= self.slots.count):
-            return False
-        if holds and holds.timers.count and rate.id in holds.by_rate:
-            need += holds.by_rate[rate.id].total
-        meter = self.meters.get(rate.id)
-        if meter is None or need > rate.size:
-            return need <= rate.size
-        return meter.rate is rate and not meter.wait(rate, now, need)
 
     def _fit(
         self, take: Take, now: int, ahead: Mapping[str, int], slots_ahead: int, looks_only: bool

@@ -81,7 +81,6 @@ def _numbers(rate: Rate) -> tuple[str, int, int]:
 
 
 def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
-    """Return a meter as plain values."""
     """Return a meter's rate, and then its own fields."""
     rate = _numbers(meter.rate)
     if isinstance(meter, SlidingWindow):
@@ -97,7 +96,6 @@ def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
 
 
 def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
-    """Undo `encode_meter`."""
     """Undo `encode_meter`."""
     rate, fields = rate_for(*encoded[:3]), encoded[3:]
     meter = METERS[rate.algorithm](rate, 0)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from .._model.charges import Charges
 from .._model.keys import check_hashable
-from .._model.operations import PAID, RETURNED, Finish, Operation, Receipt, Verdict
+from .._model.operations import Operation, Receipt, Verdict
 from .._system.clock import ClockLike
 from .._system.sleepers import Sleeper
 from .record import Record
@@ -66,10 +66,6 @@ class Accounts(ABC):
     @abstractmethod
     def reset_all(self) -> None:
         """Reset every key."""
-
-    def free_slot(self, key: Hashable, slot_id: int) -> None:
-        """Give a slot back and do no more, without waiting."""
-        self.post([Part(self, key, Finish(0, PAID, RETURNED, slot_id))])
 
     def group_of(self, key: Hashable) -> Hashable:
         """Return what is equal for accounts that can be changed in one atomic step."""

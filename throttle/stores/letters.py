@@ -119,10 +119,8 @@ class Letter:
         age, (address, first) = int((now - self.written) * SECOND), self.parts[0]
         if isinstance(first, Pause):
             if first.length and not address.read_clock:
-                self.parts, self.written = (
-                    [(address, Pause(max(0, first.length - age), first.reason))],
-                    now,
-                )
+                rest = Pause(max(0, first.length - age), first.reason)
+                self.parts, self.written = [(address, rest)], now
             return bool(address.read_clock or first.length is None or first.length > age)
         if self._doubted and (now - self._doubted) * SECOND > 0.8 * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.

@@ -24,7 +24,8 @@ _SMALLEST_OVERLAP = 8  # letters, below which it does not pay to split a batch
 
 # Seconds.
 _LONGEST_LINGER = 0.01
-_SLOW_TRIP = 0.005  # from which on batches overlap, where the driver allows
+_SLOW_TRIP = 0.001  # from which on batches overlap, where the driver allows
+_SHORTEST_LOOK = 0.0002  # for an answer, before seeing whether more letters have come
 _RETRY = 0.2  # between tries to deliver what is owed
 _LEAST_REST = 1.0  # between callers' tries of a store that is down
 _REST_PER_FAILURE = 4  # times as long as the failure took
@@ -183,7 +184,9 @@ class Outbox(Guarded):
         if self._trips:
             first, is_full = self._trips[0], len(self._trips) >= depth
             is_overdue = real_seconds() > first.began + self.driver.timeout
-            patience = 0 if self._queue else self._quickest / (2 * depth)
+            # The more callers there are, the sooner the next letter is likely to come.
+            look = max(_SHORTEST_LOOK, self._quickest / (_SMALLEST_OVERLAP + self._expected))
+            patience = 0 if self._queue else look
             if depth == 1 or self.driver.has_answer(self._quickest if is_full else patience):
                 self._land(self._trips.popleft())
             elif is_overdue:
@@ -198,7 +201,7 @@ class Outbox(Guarded):
                 is_wanted = (letter := self._owed.popleft()).bring_up_to_date(self.driver.lease)
             else:
                 letter = self._queue.popleft()
-                is_wanted = letter.must_arrive or not letter.is_abandoned
+                is_wanted = not letter.is_abandoned or letter.must_arrive
             if is_wanted:
                 batch.append(letter)
         return batch
@@ -222,9 +225,7 @@ class Outbox(Guarded):
             outcomes = [error] * len(letters)
         for letter, outcome in zip(letters, outcomes, strict=True):
             if on_answer := letter.on_answer:
-                letter.on_answer = (
-                    None  # Its owner keeps it, and a cycle would keep the store open.
-                )
+                letter.on_answer = None  # A cycle would keep the store open.
                 if not isinstance(outcome, Exception):
                     on_answer(outcome)
         with self.lock:
@@ -243,7 +244,8 @@ class Outbox(Guarded):
                 letter.answers, letter.is_done = outcome, True
                 if letter.is_abandoned and (undo := letter.undoing()):
                     self._owed.append(undo)
-                self._queue.extendleft(letter.follow_ups)
+                if letter.follow_ups:
+                    self._queue.extendleft(letter.follow_ups)
                 continue
             if isinstance(outcome, self.driver.errors):
                 outage = outcome
@@ -253,7 +255,7 @@ class Outbox(Guarded):
         if outage is None:
             self.outage, self._retry_at, self._rest = None, 0.0, 0.0
             self._quickest = min(now - began, 1.05 * self._quickest or math.inf)
-            away = sum(len(trip.letters) for trip in self._trips)
+            away = sum(len(trip.letters) for trip in self._trips) if self._trips else 0
             self._expected = len(self._queue) + away + (len(waiting) or 1)
             if self._expected > 1 and not away:
                 self._expected = min(self._expected, self.driver.batch_size)

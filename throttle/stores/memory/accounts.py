@@ -192,12 +192,6 @@ class MemoryAccounts(Accounts, Guarded):
     def post(self, parts: Sequence[Part]) -> None:
         apply_in_memory(parts)
 
-    def free_slot(self, key: Hashable, slot_id: int) -> None:
-        with self.lock:
-            account = self._find(key)
-            if type(account) is _MemoryAccount and account.slots:
-                account.slots.pop(slot_id)
-
     def reset_all(self) -> None:
         with self.lock:
             old, self._records = self._records, Generations()

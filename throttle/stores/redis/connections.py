@@ -31,7 +31,7 @@ class _Sent:
 class DirectDriver(RedisDriver):
     """Our own connection to one server. Nothing is sent twice without our knowing."""
 
-    depth = 8
+    depth = 32
     _is_stale: bool  # whether to connect again, once nothing is on its way
 
     def __init__(self, settings: dict[str, Any], prefix: str, timeout: float, lease: int) -> None:

@@ -74,7 +74,7 @@ class Request:
 
     def read(self, outcomes: Sequence[Any]) -> list[Any]:
         """Return the answers to each letter, or its error."""
-        return [answers_in(*pair) for pair in zip(self.letters, outcomes, strict=True)]
+        return [*map(answers_in, self.letters, outcomes)]
 
     def publish(self, to_fold: Sequence[Any]) -> None:
         """Fold the scopes that the script asks for, and have the results follow at once."""
@@ -116,11 +116,11 @@ class Request:
         hold = self._lease if take.hold == UNTIL_RENEWED else take.hold
         wire = self.encoded(charges, now, hold) if charges.calendars else _encoded(charges)
         number = self._charges.setdefault(wire, len(self._charges) + 1)
-        if not (take.call_id or take.rules_age) and standing is PASSING_BY and not charges.learns:
-            return b"%d" % number
+        numbers = number, take.call_id, take.hold, take.max_in_flight, _BOOLS[take.refundable]
+        if standing is PASSING_BY and not (take.rules_age or charges.learns):
+            return b"%d,%d,%d,%d,%b" % numbers  # The script has defaults for the rest.
         return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%b,[%b]" % (
-            *(number, take.call_id, take.hold, take.max_in_flight),
-            *(_BOOLS[take.refundable], _BOOLS[take.reports], take.rules_age),
+            *(*numbers, _BOOLS[take.reports], take.rules_age),
             *(standing.role, standing.priority, standing.waited),
             _encode(standing.ahead).encode() if standing.ahead else b"false",
             *(standing.slots_ahead, _BOOLS[take.is_patient]),

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..._ledger.account import take_together
-from ..._model.operations import PAID, Finish, Note, Peek, Take, timers_named_by
+from ..._model.operations import PAID, Finish, Note, Peek, Take, Verdict, timers_named_by
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from ..letters import MEMORY, Address, BadRecord, Driver, Letter, Outcomes
 from .parts import NotRead, Parts
 from .rows import Rows, take_from_bare_meter
-from .transaction import Transaction, Writes
+from .transaction import StoredAccount, Transaction, Writes
 
 T = TypeVar("T")
 
@@ -99,25 +99,43 @@ class SqlDriver(Driver):
             values[0] = rows[-1][0]
 
     def _run(self, batch: Sequence[Letter], sender: int, sql: Transaction) -> Outcomes:
-        wanted: dict[bytes, set[int]] = {}
+        addresses = {to.id: to for letter in batch for to, _ in letter.parts}
+        found, store_time = sql.lock(list(addresses))
+        times = {account_id: _time_of(to, store_time) for account_id, to in addresses.items()}
+        if found and len(batch) == 1 and (take := batch[0].plain_take()):
+            to = batch[0].parts[0][0]
+            if verdict := self._take_plain(sql, found[0], take, _clock_of(to), times[to.id]):
+                return [(verdict,)]
+        return self._run_in_full(batch, sender, sql, {row[0]: row for row in found}, times)
+
+    def _take_plain(
+        self, sql: Transaction, stored: StoredAccount, take: Take, clock: str, now: int | Exception
+    ) -> Verdict:
+        """Decide by the bare meter, or return None for the general path to."""
+        if isinstance(now, Exception):
+            return None
+        try:
+            verdict = take_from_bare_meter(
+                self.parts(sql), stored, take.charges, clock, now, writes := Writes()
+            )
+        except (NotRead, *_DAMAGE) as error:
+            raise_if_from_signal(error)
+            return None
+        self._commit(sql, writes, {clock: now} if verdict is PAID else {})
+        return verdict
+
+    def _run_in_full(
+        self,
+        batch: Sequence[Letter],
+        sender: int,
+        sql: Transaction,
+        stored: dict[bytes, StoredAccount],
+        times: dict[bytes, int | Exception],
+    ) -> Outcomes:
+        parts, wanted = self.parts(sql), {account_id: {sender} for account_id in times}
         for letter in batch:
             for address, operation in letter.parts:
-                wanted.setdefault(address.id, {sender}).update(timers_named_by(operation))
-        found, store_time = sql.lock(list(wanted))
-        stored, parts = {row[0]: row for row in found}, self.parts(sql)
-        times: dict[bytes, int | Exception] = {}
-        for to in (to for letter in batch for to, _ in letter.parts if to.id not in times):
-            times[to.id] = _time_of(to, store_time)
-        if found and len(batch) == 1 and (take := batch[0].plain_take()):
-            clock, at, writes, verdict = _clock_of(to), times[to.id], Writes(), None
-            try:
-                if isinstance(at, int):
-                    verdict = take_from_bare_meter(parts, found[0], take.charges, clock, at, writes)
-            except (NotRead, *_DAMAGE) as error:  # The general path deals with those.
-                raise_if_from_signal(error)
-            if verdict and isinstance(at, int):
-                self._commit(sql, writes, {clock: at} if verdict is PAID else {})
-                return [(verdict,)]
+                wanted[address.id].update(timers_named_by(operation))
 
         def open_account(to: Address) -> Opened:
             if isinstance(now := times[to.id], Exception):

@@ -18,6 +18,8 @@ from .parts import Parts
 from .row_timers import RowTimers
 from .transaction import StoredAccount, Writes
 
+_OF_A_BARE_METER = {"meters", "at", "epoch"}
+
 
 class Rows(Host):
     """One account within a transaction. `wanted` are the call ids that the batch may ask for."""
@@ -96,7 +98,7 @@ def take_from_bare_meter(
 ) -> Verdict:
     """Decide a plain call if the account is its one meter and no more, or else return None."""
     state, logs = json.loads(stored[3]), PagedLogs(parts, stored[0])
-    if len(state) != 2 or len(state["meters"]) != 1 or now < state["at"]:
+    if not state.keys() <= _OF_A_BARE_METER or len(state["meters"]) != 1 or now < state["at"]:
         return None
     meter = decode_meter(state["meters"][0], logs)
     if meter.rate is not charges.sole:
@@ -104,7 +106,7 @@ def take_from_bare_meter(
     if not meter.take(meter.rate, now, charges.amount):
         return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
     expiry = min(meter.expiry(now), now + MAX_WAIT)
-    state = {"meters": [encode_meter(meter, logs)], "at": now}
+    state |= {"meters": [encode_meter(meter, logs)], "at": now}
     writes.put(stored[0], stored, clock, now, expiry, state)
     logs.save(writes)
     return PAID
