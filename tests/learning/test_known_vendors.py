@@ -193,15 +193,17 @@ def test_nor_is_a_window_of_one_second_whose_reset_is_always_rounded_to_one(seed
     assert simulate(scenario, seed=seed).refused == 0
 
 
-def statuses_from_cold(dice):
+def statuses_from_cold(dice, connecting=()):
     """Return what 60 calls to a window of one second get, when one trip in five stalls."""
     loop, vendor = SkippingLoop(), Vendor(BY_NAME["aligned, one second"])
+    handshakes = iter(connecting)
 
     def trip():
         return asyncio.sleep(dice.uniform(0, 0.02) + (dice.random() < 0.2) * dice.uniform(0, 0.4))
 
     @rate_limited(learn=True, mode="block", clock=loop.time)
     async def call(offset):
+        await asyncio.sleep(next(handshakes, 0))
         await trip()
         reply = vendor.reply(loop.time() + offset, 0)
         await trip()
@@ -216,6 +218,12 @@ def statuses_from_cold(dice):
 
 def test_nor_is_it_at_the_start_when_replies_come_late_and_out_of_order():
     assert [seed for seed in range(100) if statuses_from_cold(random.Random(seed)) != {200}] == []
+
+
+def test_first_calls_that_are_slow_to_connect_count_from_their_replies():
+    assert [
+        seed for seed in range(100) if statuses_from_cold(random.Random(seed), [0.25] * 3) != {200}
+    ] == []
 
 
 def test_a_weighted_counter_with_a_short_window_is_told_while_calls_are_on_their_way():

@@ -15,6 +15,7 @@ WINDOWS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 900, 1800, 3600, 86_400)
 
 JITTER = 0.03  # by which one request usually gains on another, on the way to the server
 DELAY = 0.4  # by which it does now and then
+_COLD_CALLS = 8  # The first calls open connections, so that even the quickest may arrive late.
 
 _FINEST = 0.01  # Calls closer than this share an entry of the history.
 _MOST_ENTRIES = 64  # which keeps a key within a few kilobytes
@@ -110,6 +111,8 @@ class Heard:
 
     def counted_by(self) -> float:
         """Return the time from which to count the call: a slow reply may be a late arrival."""
+        if self.departure.sent[CALLS] <= _COLD_CALLS:
+            return self.at
         return max(self.departure.at, min(self.at - self.quickest, self.departure.at + DELAY))
 
     def recount_in(self, log: Log, cost: float) -> None:

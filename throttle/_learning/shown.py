@@ -245,9 +245,10 @@ class ShownQuota:
             return
         # An epoch time makes a window that is not on the clock look a second longer than it is.
         span = quota.window or self.window - (self.window - 1 in WINDOWS)
+        known = self.gate.log
         if self.gate.log is None or self.gate.log.span != span + JITTER:
             self.gate.log = heard.history.as_log(self.limit, span + JITTER, heard.at, cost)
-        else:
+        if self.gate.log is known or not heard.is_refusal:  # The history has no refused calls.
             heard.recount_in(self.gate.log, cost)
         self.gate.log.size = self.limit
         self._bucket().rate = _TRICKLE
