@@ -92,6 +92,19 @@ def test_an_outage_while_calls_are_few_teaches_no_limit(length):
     assert (host.slowest["many"] < 5, host.learned().rate) == (True, None)
 
 
+@pytest.mark.parametrize("length", [10, 60])
+def test_an_outage_is_told_from_a_limit_that_also_says_503(length):
+    limit = Leaky(8, 1)
+
+    def answer(request):
+        return FINE if not 60 <= host.now() < 60 + length and fits(host, limit) else (503,)
+
+    host, end = Host(answer), 80 + 2 * length
+    host.run(host.callers(8, lambda: host.call("call", "/"), 0.5), seconds=end)
+    assert host.learned().rate == pytest.approx(8, rel=0.1)
+    assert host.rate(end - 20, end) == pytest.approx(8, rel=0.1)
+
+
 def test_caution_turns_away_no_request_that_will_not_wait():
     host = Host(lambda request: FINE, max_wait=0)
     host.run([host.call("call", "/") for _ in range(100)])
