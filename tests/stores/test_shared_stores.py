@@ -279,6 +279,27 @@ def test_limiters_on_one_url_share_a_line_and_know_of_each_others_refunds(shared
     assert waiter.result(timeout=5)
 
 
+def test_a_connection_that_a_thread_opens_after_its_store_has_gone_is_closed(shared_store):
+    code = """
+        import gc, sys
+        from throttle import RateLimiter
+        from throttle.stores.shared import _links
+
+        limiter = RateLimiter(1, 60, name="late", store=sys.argv[1])
+        (driver,) = (link.driver for link in _links.values())
+        del limiter
+        gc.collect()
+        assert not _links
+        driver.collect_alerts()  # as a watcher may, that was just about to look
+        cycle = [driver]
+        cycle.append(cycle)
+        del driver, cycle
+        sys.unraisablehook = lambda failure: print(failure.exc_value)
+        gc.collect()
+    """
+    assert run_python(code, shared_store) == ""
+
+
 def test_a_generator_collected_inside_another_limiters_operation(shared_store, name):
     def clock():
         gc.collect()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -192,6 +193,15 @@ class Driver(ABC):
     @abstractmethod
     def close(self) -> None:
         """Close the idle connections that are ours."""
+
+    def when_collected(self, close: Callable[..., object], *args: object) -> Callable[[], object]:
+        """Have `close` run once: when this is collected, or when what is returned is called.
+
+        A thread that is still at work may connect again after its store has gone.
+        """
+        closing = weakref.finalize(self, close, *args)
+        closing.atexit = False
+        return closing
 
     def has_answer(self, patience: float) -> bool:
         """Wait up to `patience` seconds for the oldest batch's answer, if `depth` is over 1."""

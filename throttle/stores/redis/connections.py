@@ -39,9 +39,11 @@ class DirectDriver(RedisDriver):
         self._pool = redis.ConnectionPool(**settings, retry=Retry(NoBackoff(), 0))
         self._client = redis.Redis(connection_pool=self._pool)
         self._begin_afresh()  # which also checks the settings
+        self.when_collected(self._pool.disconnect)
 
     def after_fork(self) -> None:
         super().after_fork()
+        self._disconnect()  # In a child, redis-py leaves the parent's session as it is.
         self._begin_afresh()
 
     def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
@@ -76,13 +78,14 @@ class DirectDriver(RedisDriver):
 
     def close(self) -> None:
         if not self._unclaimed:  # Otherwise it is in use.
-            connection = self._connection
+            disconnect = self._disconnect
             self._begin_afresh()
-            connection.disconnect()
+            disconnect()
         self._pool.disconnect(inuse_connections=False)
 
     def _begin_afresh(self) -> None:
         self._connection: Any = self._pool.connection_class(**self._pool.connection_kwargs)
+        self._disconnect = self.when_collected(self._connection.disconnect)
         self._unread: deque[_Sent] = deque()
         self.give_up()
 
@@ -225,6 +228,7 @@ class ClusterDriver(ClientDriver):
         if self._client is None and self._settings:
             made = redis.RedisCluster(**self._settings, retry=Retry(NoBackoff(), 2))
             self._client = self._client or made
+            self.when_collected(made.disconnect_connection_pools)
         return self._client
 
     def servers(self) -> list[Any]:

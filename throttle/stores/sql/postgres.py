@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -90,8 +89,7 @@ class PostgresDriver(SqlDriver):
         self._idle: list[Connection] = []
         self._inherited: list[Connection] = []
         self._has_tables = self._has_forked = False
-        # An outbox may go on delivering, and so connect again, after its store has gone.
-        weakref.finalize(self, _close_all, self._idle).atexit = False
+        self.when_collected(_close_all, self._idle)
 
     def after_fork(self) -> None:
         super().after_fork()

@@ -73,6 +73,7 @@ class _SQLiteDriver(SqlDriver):
         self._file = _File(path)
         self._openings_seen = 0
         self._next_touch = 0.0
+        self.when_collected(self._file.close)
 
     def transact(self, work: Callable[[Transaction], T], writes: bool = True) -> T:
         file, backoff, progress = self._file, _FIRST_BACKOFF, None
