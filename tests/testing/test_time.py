@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from datetime import datetime, timedelta
+from itertools import chain, repeat
 
 import pytest
 import time_machine
@@ -97,6 +98,15 @@ def test_a_blocked_call_resumes_when_someone_ticks():
         wait_until(lambda: limiter.status().waiting)
         frozen.tick(3600)
         assert waiter.result()
+
+
+@pytest.mark.parametrize("before", range(1, 8))
+def test_a_tick_is_noticed_between_any_two_readings_of_the_clock(make, before):
+    readings = repeat(0)
+    limiter = make(1, 3600, clock=lambda: next(readings))
+    limiter.request()
+    readings = chain(repeat(0, before), repeat(3600))
+    assert in_thread(passes, limiter).result(timeout=5)
 
 
 def test_a_wait_on_a_clock_that_nobody_moves_points_to_frozen_time():

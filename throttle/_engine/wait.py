@@ -77,10 +77,11 @@ class Wait:
                     return call.hint_behind(*self._furthest_line())
                 if lines.check_in(place):
                     is_simple = call.levels[0].core.is_simple and call.rests_until is None
+                    asked_at = self.clock.now() if self.clock.may_jump() else None
                     refusal = call.ask_at_once() if is_simple else await self._ask()
                     if has_passed := refusal is None:
                         return None
-                    if refusal and not await self._lead(refusal):
+                    if refusal and not await self._lead(refusal, asked_at):
                         if refusal.cause in (causes.CAUTION, causes.LINE) and self._learns():
                             break  # Caution turns nobody away.
                         return call.refusal
@@ -207,8 +208,11 @@ class Wait:
             nap = min(nap, max((place.deadline - self.clock.now()) / SECOND, _SHORTEST_NAP))
         return nap
 
-    async def _lead(self, refusal: Refusal) -> bool:
-        """Sleep until it is time to ask again. Return False if the call should give up."""
+    async def _lead(self, refusal: Refusal, asked_at: int | None) -> bool:
+        """Sleep until it is time to ask again. Return False if the call should give up.
+
+        A clock that may jump is read before asking, `asked_at`, or a jump since would be missed.
+        """
         if refusal.scope and self._move_to_route(refusal.scope):
             return True
         call, place, clock, sleeper = self.call, self.place, self.clock, self.place.sleeper
@@ -233,7 +237,8 @@ class Wait:
             level.home.accounts.watch(level.key, sleeper, closely=True)
 
         needs_time, is_exact = refusal.blocker != SLOT, not refusal.blocker
-        until, real_until = now + math.ceil(nap * SECOND), real_seconds() + nap
+        since = asked_at if is_exact and asked_at is not None else now
+        until, real_until = since + math.ceil(nap * SECOND), real_seconds() + nap
         while not sleeper.woken and now < until and real_seconds() < real_until:
             if needs_time and await clock.skip(sleeper, now, wait, is_exact, self.has_followed):
                 break

@@ -139,12 +139,16 @@ class WaitClock(Guarded):
         with self.lock:
             return self._timeline.now()
 
+    def may_jump(self) -> bool:
+        """Say whether a test may move this clock at any moment."""
+        return _is_frozen() if self._clock is None else self._clock is not real_seconds
+
     async def sleep(self, sleeper: Sleeper, now: int, nap: float, needs_time: bool) -> int:
         """Sleep from the reading `now`, for `nap` real seconds at most. Return the next reading.
 
         `needs_time` says that the caller waits for this clock, and not only for other calls.
         """
-        may_jump = _is_frozen() if self._clock is None else self._clock is not real_seconds
+        may_jump = self.may_jump()
         nap = min(nap, self._watch if may_jump else _LONGEST_SLEEP)
         began = real_seconds()
         if now != self._reading or began > self._slept_until + STANDSTILL / 4:
