@@ -57,6 +57,34 @@ def test_stray_503s_teach_no_limit(share):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("share", "least"), [(0.02, 0.9), (0.05, 0.9), (0.1, 0.4)])
+@pytest.mark.parametrize("rate", [10, 1000])
+def test_429s_that_going_slower_does_not_end_do_not_wear_the_pace_down(share, least, rate):
+    def used(seed):
+        limit = Leaky(rate, 1)
+        host = Host(
+            lambda _: FINE if host.dice.random() > share and fits(host, limit) else BUSY, seed
+        )
+        host.run(host.callers(8, lambda: host.call("call", "/"), 0.5), seconds=600)
+        return sum(at > 500 and status == 200 for at, status in host.log) / 100 / min(rate, 13.7)
+
+    assert mean(map(used, range(3))) > least
+
+
+def test_nor_does_a_rival_at_a_limit_with_no_burst():
+    limit = Leaky(1, 3)
+    host = Host(lambda request: FINE if fits(host, limit) else BUSY)
+
+    async def rival():
+        while True:
+            await asyncio.sleep(host.dice.expovariate(1 / 12))
+            fits(host, limit)
+
+    host.run([rival(), *host.callers(5, lambda: host.call("call", "/"))], seconds=6000)
+    assert host.done["call"] > 0.3 * 6000 / 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [500, 502, 503, 529, "timeout"])
 def test_failures_never_raise_the_rate_and_the_model_is_back_after_them(failure):
     limit = Leaky(8, 1)

@@ -53,6 +53,13 @@ _GONE = 100.0  # and by now the limit is taken to have gone.
 _OUTAGE = 3.0  # seconds of them. Servers that say 503 for "too fast" make room again sooner.
 _OUTAGES_APART = 5  # times their length, or else they are a slow limit after all
 
+# A setback is a stop at a pace that had been passing calls, and was not being stretched. Going
+# slower ends those of a limit. It does not end those of chance, as where others take the room.
+_PASSING = 3  # calls. With no more than that, the pace was plainly too fast.
+_MOST_SETBACKS = 6  # Finding a limit seldom takes so many.
+_CLEAN_CALM = 150  # calls with no refusal, which show that chance has no hand in them
+_SHORT_CALM = _CLEAN_CALM / 2  # Rarer stops are what a well found limit gives too.
+
 
 @dataclass(slots=True)
 class Learner:
@@ -82,6 +89,7 @@ class Learner:
     room: float = 0.0  # the least that the latest reply showed any quota to have left
     waits_differ: bool = False
     asked: float = 0.0  # by the refusal that began the last stop
+    setbacks: int = 0  # since the last clean calm
     outage_until: float = 0.0  # before which another outage would be too much of a coincidence
 
     def __post_init__(self) -> None:
@@ -241,7 +249,7 @@ class Learner:
         if isinstance(self.phase, Stop) and is_new_round and self._has_probe_passed(self.phase):
             self._recover(self.phase, next(self.history.entries(self.refused_at))[0])
         if isinstance(stop := self.phase, Calm):
-            if not is_new_round or (is_doubtful and self._is_stray(stop)):
+            if not is_new_round or (self._may_be_chance(is_doubtful) and self._is_stray(stop)):
                 self._not_counted(heard, reply)
                 if is_new_round and isinstance(self.model, Pace):
                     self.model.give_back()
@@ -316,18 +324,22 @@ class Learner:
             heard, calls, seconds, stretch, refused_for, crowd, stop.asked, stop.is_penalty
         )
         self.model = choose(stop.model, self.refusals, self._at_server(self.most_accepted), lesson)
-        if stretch < 1 + STRETCH / 2 or type(self.model) is not type(stop.model):
+        if not stop.calm.is_stretched or type(self.model) is not type(stop.model):
             self.trusted = 0
 
     def _at_server(self, in_flight: float) -> float:
         """Return how many of the calls in flight are surely at the server, and not on the way."""
         return in_flight / (1 + 2 * self._trip / self.latency) if self.latency else in_flight
 
+    def _may_be_chance(self, is_doubtful: bool) -> bool:
+        """Say whether a refusal of this kind is, by itself, no sign of a limit."""
+        return is_doubtful or self.setbacks >= _MOST_SETBACKS
+
     def _is_stray(self, calm: Calm) -> bool:
-        """Say whether a doubtful refusal could well be chance."""
+        """Say whether to overlook a refusal that may be chance."""
         stop = self.last_stop
         return calm.takes_for_chance(
-            stop.calm if stop and stop.is_doubtful and self.model else None
+            stop.calm if stop and self._may_be_chance(stop.is_doubtful) and self.model else None
         )
 
     def _recover(self, stop: Stop, at: float) -> None:
@@ -342,6 +354,18 @@ class Learner:
             self.phase, self.last_stop = Calm(), stop
             if self.refusals:
                 self.refusals.longest_wait = max(self.refusals.longest_wait, lasted, self.asked)
+            self._count_setback(stop)
+
+    def _count_setback(self, stop: Stop) -> None:
+        """Start afresh if slowing down has been in vain, or each cut would lead to the next."""
+        calls = self.history.count(stop.calm_began)
+        was_usual_pace = isinstance(stop.model, Pace) and not stop.calm.is_stretched
+        if calls >= _CLEAN_CALM and not stop.calm.strays:
+            self.setbacks = 0
+        elif was_usual_pace and _PASSING < calls < _SHORT_CALM and not stop.is_penalty:
+            self.setbacks += 1
+            if self.setbacks % _MOST_SETBACKS == 0:
+                self.model = self.refusals = None
 
     def _stretch(self) -> float:
         return self.phase.stretch if isinstance(self.phase, Calm) else 1.0

@@ -40,6 +40,11 @@ class Calm:
         """The factor by which the model is exceeded, in case the limit has risen."""
         return 1 + STRETCH * self.progress**3
 
+    @property
+    def is_stretched(self) -> bool:
+        """Whether a refusal now would be the stretch's doing, and not the model's."""
+        return self.stretch >= 1 + STRETCH / 2
+
     def excuse(self) -> None:
         """Count an accepted call against the doubtful refusals before it."""
         self.suspicion = max(0.0, self.suspicion - _EXCUSED)
