@@ -120,7 +120,8 @@ def redis_cluster(folder, *more_options):
             node.client.execute_command("CLUSTER MEET", "127.0.0.1", nodes[0].port, buses[0])
 
         def is_up(node):
-            return node.client.cluster("INFO")["cluster_state"] == "ok"
+            info = node.client.cluster("INFO")  # It may be "ok" before it knows the other nodes.
+            return info["cluster_state"] == "ok" and int(info["cluster_slots_ok"]) == 16384
 
         wait_until(lambda: all(map(is_up, nodes)), timeout=30)
         yield nodes

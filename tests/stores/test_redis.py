@@ -3,6 +3,7 @@ import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import count
 
 import pytest
 import redis
@@ -275,11 +276,16 @@ def test_a_calendar_follows_the_servers_clock_not_ours(redis_server, name):
 
 def key_on(node, limiter):
     """Return a key that lives on `node`, and its name in Redis."""
-    for key in range(node.port * 1000, node.port * 1000 + 1000):
-        before = set(node.client.keys())
+    keys, found = count(node.port * 1_000_000), []
+
+    def try_next():
+        key, before = next(keys), set(node.client.keys())
         with limiter.permit(key):
-            if found := set(node.client.keys()) - before:
-                return key, found.pop()
+            found.extend((key, name) for name in set(node.client.keys()) - before)
+        return found
+
+    wait_until(try_next)  # After one slow answer, calls pass for a while without the store.
+    return found[0]
 
 
 def test_a_cluster_in_trouble(tmp_path):
