@@ -60,13 +60,15 @@ def test_stray_503s_teach_no_limit(share):
 @pytest.mark.parametrize(("share", "least"), [(0.02, 0.9), (0.05, 0.9), (0.1, 0.4)])
 @pytest.mark.parametrize("rate", [10, 1000])
 def test_429s_that_going_slower_does_not_end_do_not_wear_the_pace_down(share, least, rate):
+    demand = 13.7  # a second, from eight callers whose pause and call take 0.585 s
+
     def used(seed):
         limit = Leaky(rate, 1)
         host = Host(
             lambda _: FINE if host.dice.random() > share and fits(host, limit) else BUSY, seed
         )
         host.run(host.callers(8, lambda: host.call("call", "/"), 0.5), seconds=600)
-        return sum(at > 500 and status == 200 for at, status in host.log) / 100 / min(rate, 13.7)
+        return sum(at > 500 and status == 200 for at, status in host.log) / 100 / min(rate, demand)
 
     assert mean(map(used, range(3))) > least
 

@@ -284,10 +284,7 @@ class Admission:
         """Return how a newcomer stands at each level, and the first blocked line in its way."""
         levels, priority = self.levels, self.priority
         standings = [Standing(priority=priority) if priority else PASSING_BY] * len(levels)
-        for level in levels:
-            if level.key in level.home.lines:
-                break
-        else:
+        if not any(level.key in level.home.lines for level in levels):
             return standings, None
         stops = self.route_stops() + stops_of(levels, self.terms.has_end)
         with lines.lock:

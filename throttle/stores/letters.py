@@ -30,6 +30,7 @@ from .._system.sleepers import Sleeper
 from .._system.threads import Errands
 
 MEMORY = 120 * SECOND  # for which an account knows the letters that it must not run twice
+_SURELY_KNOWN = 0.8  # of that, which leaves time for a repeat to arrive
 
 Outcomes = list[Sequence[Any] | Exception]  # for each letter: its answers, or its own failure
 
@@ -123,7 +124,7 @@ class Letter:
                 rest = Pause(max(0, first.length - age), first.reason)
                 self.parts, self.written = [(address, rest)], now
             return bool(address.read_clock or first.length is None or first.length > age)
-        if self._doubted and (now - self._doubted) * SECOND > 0.8 * MEMORY:
+        if self._doubted and (now - self._doubted) * SECOND > _SURELY_KNOWN * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.
             self.parts = [(to, _without_refunds(each)) for to, each in self.parts]
         return age < lease or any(type(each) is Finish and each.changes for _, each in self.parts)

@@ -21,6 +21,7 @@ from .letters import Driver, Letter, Outcomes
 
 _MOST_OWED = 20_000
 _SMALLEST_OVERLAP = 8  # letters, below which it does not pay to split a batch
+_DRIFT = 1.05  # of the quickest trip at each trip, so that a link that has slowed is noticed
 
 # Seconds.
 _LONGEST_LINGER = 0.01
@@ -244,8 +245,7 @@ class Outbox(Guarded):
                 letter.answers, letter.is_done = outcome, True
                 if letter.is_abandoned and (undo := letter.undoing()):
                     self._owed.append(undo)
-                if letter.follow_ups:
-                    self._queue.extendleft(letter.follow_ups)
+                self._queue.extendleft(letter.follow_ups)
                 continue
             if isinstance(outcome, self.driver.errors):
                 outage = outcome
@@ -254,8 +254,8 @@ class Outbox(Guarded):
                 letter.error, letter.is_done = outcome, True
         if outage is None:
             self.outage, self._retry_at, self._rest = None, 0.0, 0.0
-            self._quickest = min(now - began, 1.05 * self._quickest or math.inf)
-            away = sum(len(trip.letters) for trip in self._trips) if self._trips else 0
+            self._quickest = min(now - began, _DRIFT * self._quickest or math.inf)
+            away = sum(len(trip.letters) for trip in self._trips)
             self._expected = len(self._queue) + away + (len(waiting) or 1)
             if self._expected > 1 and not away:
                 self._expected = min(self._expected, self.driver.batch_size)

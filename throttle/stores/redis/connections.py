@@ -31,7 +31,7 @@ class _Sent:
 class DirectDriver(RedisDriver):
     """Our own connection to one server. Nothing is sent twice without our knowing."""
 
-    depth = 32
+    depth = 32  # enough that callers of a distant server seldom wait for another batch's answer
     _is_stale: bool  # whether to connect again, once nothing is on its way
 
     def __init__(self, settings: dict[str, Any], prefix: str, timeout: float, lease: int) -> None:

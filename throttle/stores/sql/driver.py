@@ -121,7 +121,8 @@ class SqlDriver(Driver):
         except (NotRead, *_DAMAGE) as error:
             raise_if_from_signal(error)
             return None
-        self._commit(sql, writes, {clock: now} if verdict is PAID else {})
+        if verdict is PAID:
+            self._commit(sql, writes, {clock: now})
         return verdict
 
     def _run_in_full(
