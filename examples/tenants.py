@@ -43,7 +43,11 @@ async def translate(client, tenant, urgency):
 async def main(url):
     async with httpx.AsyncClient(base_url=url) as client:
         batches = [translate(client, tenant, BATCH) for tenant in ["large"] * 40 + ["small"] * 3]
-        await asyncio.gather(*batches, translate(client, "free", INTERACTIVE))
+        vendor_quota.pause(None, 20)  # so that all of them are in line before any goes
+        calls = asyncio.gather(*batches, translate(client, "free", INTERACTIVE))
+        await asyncio.sleep(0)
+        vendor_quota.resume()
+        await calls
         print("the interactive call went ahead of the batches:", "free" in sent[:5])
         print("the small batch was not held up by the large one:", sent[:12].count("small") == 3)
         try:

@@ -8,14 +8,15 @@ import throttle
 from support import ROOT
 from throttle.testing import frozen_time
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_WITH_CODE = [page for page in PAGES if "```python\n" in page.read_text("utf-8")]
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    text = page.read_text("utf-8").replace("/var/lib/app", str(tmp_path))
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks
     namespace = {"__name__": page.stem}
     with nullcontext() if page.name == "testing.md" else frozen_time():

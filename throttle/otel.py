@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from ._api.limiter import core_of
 from ._api.registry import Registry
@@ -21,7 +20,7 @@ __all__ = ["instrument"]
 
 _WAIT_BUCKETS = (0, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 
-_observed: WeakKeyDictionary[object, list[Registry]] = WeakKeyDictionary()  # by meter
+_observed: list[tuple[MeterProvider | None, Registry]] = []
 
 
 def instrument(
@@ -32,7 +31,7 @@ def instrument(
     Returns a function to stop. The defaults are the global provider and `throttle.registry`.
     """
     try:
-        from opentelemetry.metrics import Observation, get_meter
+        from opentelemetry.metrics import Observation, get_meter, get_meter_provider
     except ImportError as error:
         raise ImportError(
             "throttle.otel needs the 'otel' extra: pip install opentelemetry-api",
@@ -61,25 +60,28 @@ def instrument(
             decisions.add(1, labels | {"throttle.reason": cause} if cause else labels)
             waits.record(event.waited, labels)
 
-    def gauge(name: str, about: str, count: Callable[[Core], int]) -> None:
+    def count_calls(name: str, about: str, count: Callable[[Core], int]) -> None:
+        # A provider keeps the first callback of a name, which must serve later calls too. The
+        # global provider is looked up late, since it takes over those made before it was set.
         def observe(_: object) -> list[Observation]:
+            current = get_meter_provider()
+            own = meter_provider or current
+            sources = {each for provider, each in _observed if (provider or current) is own}
             totals: Counter[str] = Counter()
-            for core in (core_of(limiter) for each in observed for limiter in each):
+            for core in {core_of(limiter) for each in sources for limiter in each}:
                 totals[core.name or ""] += count(core)
-            return [Observation(n, {"throttle.limiter": own}) for own, n in totals.items()]
+            return [Observation(n, {"throttle.limiter": label}) for label, n in totals.items()]
 
-        meter.create_observable_gauge(name, [observe], "{call}", about)
+        meter.create_observable_up_down_counter(name, [observe], "{call}", about)
 
     def undo() -> None:
-        unsubscribe()
-        if source in observed:
-            observed.remove(source)
+        if unsubscribers:
+            unsubscribers.pop()()
+            _observed.remove((meter_provider, source))
 
     source = default_registry if registry is None else registry
-    # A provider keeps the first gauge of a name, so a later call must reach that one's list.
-    observed = _observed.setdefault(meter, [])
-    observed.append(source)
-    gauge("throttle.waiting", "Calls in line", lambda core: sum(n for _, n, _ in core.waiters()))
-    gauge("throttle.in_flight", "Calls running", count_running)
-    unsubscribe = source.subscribe(record)
+    _observed.append((meter_provider, source))
+    count_calls("throttle.waiting", "Calls in line", lambda core: sum(w[1] for w in core.waiters()))
+    count_calls("throttle.in_flight", "Calls running", count_running)
+    unsubscribers = [source.subscribe(record)]
     return undo

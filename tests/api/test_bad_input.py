@@ -1,6 +1,7 @@
 import functools
 import math
 import pickle
+import random
 import re
 from datetime import timedelta
 
@@ -227,3 +228,24 @@ def test_a_refusal_never_shows_its_key():
 def test_a_key_in_the_place_of_a_window_is_told_where_to_go():
     with pytest.raises(LimiterRuleInvalidError, match=r"'user' was given beside '5/s'.*key="):
         rate_limited("5/s", "user")
+
+
+@pytest.mark.parametrize(
+    "key", [float("nan"), ("a", float("nan")), functools.reduce(lambda key, _: (key,), range(99))]
+)
+def test_a_key_that_could_not_be_found_again_or_is_too_deep(make, key):
+    limiter = make(1, 60)
+    for call in (limiter.allow, rate_limited(limiter=limiter, key="key")(lambda key: None)):
+        with pytest.raises(TypeError, match=r"NaN|deep|a float"):
+            call(key)
+
+
+def test_names_and_nesting_are_bounded(store, name):
+    with pytest.raises(LimiterRuleInvalidError, match="at most 1,000 bytes"):
+        RateLimiter(1, 1, name="é" * 501, store=store)
+    longest = name + random.Random(0).randbytes(480).hex()
+    assert RateLimiter(Rule(1, 1, unit=longest), name=longest, store=store).request(
+        cost={longest: 1}
+    )
+    with pytest.raises(LimiterRuleInvalidError, match="fewer levels"):
+        functools.reduce(lambda above, _: RateLimiter(within=above), range(99), RateLimiter(1, 1))

@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from support import in_thread, passes, wait_until
+from support import in_thread, passes, run_python, wait_until
 from throttle import (
     Event,
     Feedback,
@@ -125,3 +125,22 @@ def test_opentelemetry(clock, tmp_path):
         ("throttle.pauses", "api"): 1,
         ("throttle.store.errors", "db"): 1,
     }
+
+
+def test_counts_of_calls_outlive_an_undo_and_a_new_global_provider():
+    script = """
+        from opentelemetry.metrics import set_meter_provider
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from throttle import rate_limited
+        from throttle.otel import instrument
+
+        instrument()()
+        set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
+        instrument()
+        data = rate_limited(max_in_flight=1)(reader.get_metrics_data)()
+        for metric in data.resource_metrics[0].scope_metrics[0].metrics:
+            if metric.name == "throttle.in_flight":
+                print(metric.data.data_points[0].value, metric.data.is_monotonic)
+    """
+    assert run_python(script) == "1 False\n"

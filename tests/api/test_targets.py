@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import functools
 import sys
-import warnings
 
 import pytest
 
 from support import Boom, fullest_window, in_thread, passes, run_python
 from throttle import (
+    Feedback,
     LimiterRuleInvalidError,
     RateLimiter,
     RateLimitExceeded,
@@ -146,16 +146,74 @@ def test_is_async_false_runs_a_sync_facade_inside_a_loop():
     assert (asyncio.run(main()), limiter_of(facade).remaining_requests()) == ("fetched", 0)
 
 
-def test_a_plain_function_that_returns_a_coroutine_is_warned_of_once():
-    unsure, sure = (
-        rate_limited(9, 1, is_async=each)(lambda: asyncio.sleep(0)) for each in (None, False)
-    )
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        for function in (unsure, unsure, sure):
-            function().close()
-    assert ["is_async=True" in str(each.message) for each in heard] == [True]
-    assert heard[0].filename == __file__
+@pytest.mark.parametrize("is_made_in_the_loop", [False, True])
+def test_a_plain_function_that_returns_a_coroutine_ends_with_it(clock, is_made_in_the_loop):
+    running, peaks, replies = set(), [], [Feedback(True, 5)]
+
+    async def send(number):
+        running.add(number)
+        await asyncio.sleep(0.001)
+        peaks.append(len(running))
+        running.remove(number)
+        return replies.pop() if replies else Feedback()
+
+    options = {"max_in_flight": 2, "learn": True, "mode": "block", "retries": 1, "clock": clock}
+    get = rate_limited(**options)(lambda number: send(number))
+
+    async def main(calls):
+        return await asyncio.gather(*calls)
+
+    calls = map(get, range(20))
+    assert asyncio.run(main(calls if is_made_in_the_loop else [*calls])) == [Feedback()] * 20
+    assert (max(peaks), len(peaks)) == (2, 21)
+
+
+def logged(function):
+    return functools.wraps(function)(lambda: function())
+
+
+def test_so_does_a_generator_behind_a_wrapper():
+    stream = rate_limited(max_in_flight=1)(logged(lambda: (yield "item")))
+    for _ in range(2):
+        items = stream()
+        assert (next(items), limiter_of(stream).status().in_flight) == ("item", 1)
+        assert (list(items), limiter_of(stream).status().in_flight) == ([], 0)
+
+
+def test_and_an_async_one():
+    @rate_limited(max_in_flight=1, mode="block")
+    @logged
+    async def stream():
+        await asyncio.sleep(0.001)
+        yield limiter_of(stream).status().in_flight
+
+    async def read():
+        return [item async for item in stream()]
+
+    async def main():
+        return await asyncio.gather(*(read() for _ in range(4)))
+
+    assert asyncio.run(main()) == [[1]] * 4
+
+
+def test_a_call_inside_the_loop_of_the_only_generator_raises():
+    @rate_limited(max_in_flight=1, mode="block")
+    def pages():
+        yield
+
+    @rate_limited(max_in_flight=1, mode="block")
+    async def async_pages():
+        yield
+
+    async def main():
+        async with contextlib.aclosing(async_pages()) as outer:
+            async for _ in outer:
+                await anext(async_pages())
+
+    with pytest.raises(RateLimitExceeded):
+        [next(pages()) for _ in pages()]
+    with pytest.raises(RateLimitExceeded):
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize(

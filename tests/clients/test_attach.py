@@ -1,16 +1,10 @@
 """`attach`, on clients that are set up as people have them."""
 
 import asyncio
-import contextlib
 import io
-import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
-import botocore.config
-import botocore.exceptions
-import botocore.session
 import grpc
 import hishel.httpx
 import hishel.requests
@@ -19,30 +13,20 @@ import httpx2
 import pytest
 import requests
 import requests_cache
-from botocore.retries.standard import ThrottledRetryableChecker
 from requests.adapters import HTTPAdapter
 
-from scripted_server import Reply, ScriptedServer
-from simulation import Leaky
-from support import in_thread, real_time
-from throttle import LimiterRuleInvalidError, RateLimiter, RateLimitExceeded, rate_limited
+from scripted_server import Reply
+from throttle import LimiterRuleInvalidError, RateLimiter, rate_limited
 from throttle.clients import botocore as for_botocore
 from throttle.clients import httpx as for_httpx
 from throttle.clients import httpx2 as for_httpx2
 from throttle.clients import requests as for_requests
 from throttle.clients.aiohttp import middleware
-from throttle.http import feedback
 
 BUSY = Reply(429, {"Retry-After": "0.01"})
 each_httpx = pytest.mark.parametrize(
     ("library", "ours"), [(httpx, for_httpx), (httpx2, for_httpx2)]
 )
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as stack:
-        yield lambda script=(): stack.enter_context(ScriptedServer(script))
 
 
 @each_httpx
@@ -113,58 +97,6 @@ def test_a_clients_own_limiter_has_a_name(serve, events):
     with for_httpx.attach(httpx.Client()) as client:
         client.get(serve().url)
     assert [each.name for each in events] == ["httpx client"]
-
-
-def dynamodb(server, **config):
-    return botocore.session.get_session().create_client(
-        "dynamodb",
-        region_name="us-east-1",
-        endpoint_url=server.url,
-        aws_access_key_id="dummy",
-        aws_secret_access_key="dummy",
-        config=botocore.config.Config(**config),
-    )
-
-
-def throttled(code="ThrottlingException"):
-    return Reply(400, (), json.dumps({"__type": f"com.amazon#{code}"}).encode())
-
-
-@pytest.mark.slow
-def test_botocore_with_its_own_retries_is_seldom_refused(serve):
-    limit, lock, refused = Leaky(100, 1), threading.Lock(), []
-
-    def script(request):
-        with lock:
-            refused.append(limit.standing(now := real_time())[0] + 1 > limit.size)
-            return throttled() if refused[-1] else limit.spend(now, 1) or Reply(body=b"{}")
-
-    with contextlib.closing(for_botocore.attach(dynamodb(serve(script)))) as client:
-        callers = [in_thread(lambda: [client.list_tables() for _ in range(100)]) for _ in range(6)]
-        assert [len(each.result(60)) for each in callers] == [100] * 6
-    assert sum(refused) / len(refused) < 0.03
-
-
-def test_each_of_botocores_attempts_pays_and_a_refusal_of_ours_reaches_the_caller(serve):
-    server, limiter = serve([throttled(), Reply(body=b"{}")]), RateLimiter(2, 3600, max_in_flight=1)
-    client = for_botocore.attach(dynamodb(server), limiter, key=None, max_wait=5)
-    with contextlib.closing(client):
-        client.list_tables()
-        with pytest.raises(RateLimitExceeded):
-            client.list_tables()
-        with pytest.raises(LimiterRuleInvalidError, match="attach it once"):
-            for_botocore.attach(client)
-    assert (len(server.requests), limiter.status().in_flight) == (2, 0)
-
-
-def test_every_code_that_botocore_takes_for_throttling_is_a_refusal():
-    doubtful = []
-    for code in vars(ThrottledRetryableChecker)["_THROTTLED_ERROR_CODES"]:
-        reply = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": 400}}
-        said = feedback(botocore.exceptions.ClientError(reply, "Call"))
-        assert said.refused, code
-        doubtful += [code] * said.doubtful
-    assert sorted(doubtful) == ["LimitExceededException", "TransactionInProgressException"]
 
 
 @pytest.mark.parametrize(("details", "times"), [("slow down", 3), ("message larger than max", 1)])

@@ -21,7 +21,7 @@ import throttle.clients.aiohttp
 import throttle.clients.httpx
 import throttle.clients.httpx2
 import throttle.clients.requests
-from scripted_server import Reply, ScriptedServer
+from scripted_server import Reply
 from servers import free_port
 from support import in_thread, wait_until
 from throttle import LimiterRuleInvalidError, RateLimiter, RateLimitExceeded, Rule
@@ -150,12 +150,6 @@ def connect(request):
             return client
 
         yield connect
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as stack:
-        yield lambda script=(): stack.enter_context(ScriptedServer(script))
 
 
 @pytest.fixture

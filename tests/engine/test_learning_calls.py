@@ -236,3 +236,11 @@ def test_bad_options(options, message):
 def test_bad_feedback(build):
     with pytest.raises(LimiterRuleInvalidError):
         build()
+
+
+def test_parsed_data_is_not_reported_as_a_host_with_no_limit(make):
+    limiter = make(learn=True)
+    rate_limited(limiter=limiter)(lambda: {"error": "slow down"})()
+    assert limiter.status().learned.summary.startswith("no reply could be read")
+    hear(limiter, FINE)
+    assert limiter.status().learned.summary == "no limit seen"

@@ -51,12 +51,12 @@ def test_method_decorator_selects_the_right_key(name, is_named, key):
     assert passed(calls) == [True, False, True]
 
 
-def test_above_a_celery_task_it_warns_and_below_it_does_not():
+def test_above_a_celery_task_it_raises_and_below_it_does_not():
     def send():
         return True
 
     app = Celery(broker="memory://", set_as_current=False)
-    with pytest.warns(RuntimeWarning, match="put it below"):
+    with pytest.raises(TypeError, match="put it below"):
         rate_limited(1, 60)(app.task(name="above")(send))
     below = app.task(name="below")(rate_limited(1, 60)(send))
     assert passed([below, below]) == [True, False]

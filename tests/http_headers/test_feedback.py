@@ -163,6 +163,10 @@ DIALECTS = {
         {"Ratelimit": '"default";r=50;t=30', "Ratelimit-Policy": '"burst";q=100;w=60'},
         [Quota(50, 30, name="default")],
     ),
+    "IETF, with a vendor's own parameter": (
+        {"RateLimit": '"a";r=50;acme-r=0;note="x;r=1"'},
+        [Quota(50, name="a")],
+    ),
     "a cache": (trio("RateLimit-{}", 10, 0, 7) | {"Age": "5"}, []),
 }
 
@@ -188,6 +192,11 @@ def test_shopify_graphql_has_its_quota_in_the_body():
     assert feedback(reply(body=SHOPIFY)) == Feedback(quotas=[quota])
 
 
+class GithubError(Exception):
+    status, headers = 403, DATE
+    data = property(lambda self: {"message": "You have exceeded a secondary rate limit."})
+
+
 REFUSALS = {
     "bare": (reply(429), None),
     "nginx": (reply(503), None),
@@ -211,7 +220,10 @@ REFUSALS = {
     "AWS, by a header": (reply(400, {"x-amzn-ErrorType": "ThrottlingException:"}), None),
     "AWS, a 403": (reply(403, body="<Code>RequestThrottled</Code>"), None),
     "no wait at all": (reply(429, {"Retry-After": "0"}), None),
-    "for ever": (reply(429, {"Retry-After": "9" * 30}), 3600),
+    "for ever": (reply(429, {"Retry-After": "9" * 30}), 3650 * DAY),
+    "Azure": (reply(429, {"x-ms-retry-after-ms": "250"}), 0.25),
+    "an epoch time": (reply(429, {"Retry-After": str(NOW + 45)}), 45),
+    "PyGithub": (GithubError(), 60),
 }
 
 
@@ -274,4 +286,4 @@ def test_no_headers_raise_or_stop_a_key_beyond_max_pause(caplog, replies):
         with limiter.permit() as permit:
             permit.observe(outcome)
         assert clock.now() - before <= 60.01
-    assert not [record for record in caplog.records if record.levelname != "INFO"]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]

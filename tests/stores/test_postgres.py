@@ -61,14 +61,16 @@ def test_tables_made_while_a_process_looks_for_them_are_known_as_ours(postgres_s
     assert (slow_answer.result(), quick.allow(None)) == (True, False)
 
 
-def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table):
-    postgres_server.query(f"CREATE ROLE {table} LOGIN; CREATE SCHEMA {table}")
-    postgres_server.query(f"GRANT USAGE ON SCHEMA {table} TO {table}")
+@pytest.mark.parametrize("given", range(3), ids=["no schema", "no usage", "usage"])
+def test_a_role_that_may_not_make_tables_is_shown_the_sql(postgres_server, table, given):
+    postgres_server.query(f"CREATE ROLE {table} LOGIN")
+    for step in [f"CREATE SCHEMA {table}", f"GRANT USAGE ON SCHEMA {table} TO {table}"][:given]:
+        postgres_server.query(step)
     store = PostgresStore(
         postgres_server.url_at(postgres_server.port, table), table=f"{table}.limits"
     )
     limiter = RateLimiter(1, 60, name="api", store=store)
-    with pytest.raises(StoreUnavailable, match="permission denied") as error:
+    with pytest.raises(StoreUnavailable, match=r"permission denied|does not exist") as error:
         limiter.request()
     postgres_server.query(str(error.value).partition("run:")[2].replace("<this role>", table))
     assert (passes(limiter, hold=1), limiter.allow(None)) == (True, False)

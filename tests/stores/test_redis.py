@@ -383,7 +383,7 @@ def test_the_documented_acl_is_enough(own_redis):
     page = (ROOT / "docs" / "stores.md").read_text("utf-8")
     rule = page[page.index("ACL SETUSER") :].partition("```")[0].split()
     own_redis.client.execute_command(*rule)
-    url = own_redis.url.replace("//", "//throttle:secret@")
+    url = own_redis.url.replace("//", "//throttle:secret@").removesuffix("/0") + "/3"
     limiter, elsewhere = (
         RateLimiter(99, 60, max_in_flight=1, name="api", store=RedisStore(url, timeout=timeout))
         for timeout in (1, 2)

@@ -301,6 +301,8 @@ def test_a_connection_that_a_thread_opens_after_its_store_has_gone_is_closed(sha
 
 
 def test_a_generator_collected_inside_another_limiters_operation(shared_store, name):
+    shared_store = store_at(shared_store, timeout=60)  # A collection can take seconds.
+
     def clock():
         gc.collect()
         return 0
@@ -312,7 +314,7 @@ def test_a_generator_collected_inside_another_limiters_operation(shared_store, n
     cycle.append(cycle)
     del cycle
     assert second.request()
-    assert first.status().in_flight == 0
+    wait_until(lambda: first.status().in_flight == 0)
 
 
 def test_a_live_call_keeps_its_slot_for_longer_than_the_lease(shared_store, name, caplog):

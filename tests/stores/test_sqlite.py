@@ -195,3 +195,16 @@ def test_old_and_new_processes_share_a_file_that_is_not_the_same_any_more(path, 
     assert waiter.result(timeout=5)
     assert limiter.remaining_requests("k") == 2
     assert (run_python(newcomer, path), limiter.allow("k")) == ("2\n", False)
+
+
+def test_a_symlink_and_its_file_are_one_quota_after_the_file_is_deleted(tmp_path):
+    real, link = tmp_path / "real.db", tmp_path / "link.db"
+    link.symlink_to(real)
+    first, second = (
+        RateLimiter(1, 60, name="api", store=SQLiteStore(path, timeout=timeout))
+        for path, timeout in ((link, 1), (real, 2))
+    )
+    assert (first.allow("k"), second.allow("k")) == (True, False)
+    real.unlink()
+    wait_until(lambda: first.allow("k"))
+    assert not second.allow("k")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from .._engine.call import Call, exceeded
@@ -14,14 +15,15 @@ from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import PAID, Refusal
 from .._model.route import route_of
 from .limiter import RateLimiter, core_of
-from .rewinding import rewinder
+from .repeats import prepare_repeat
+from .rewinding import Rewinder
 from .selectors import Args, Kwargs, Select
 
 _NOT_PLAIN = -1
 
 
 class Decoration:
-    """`limiter` and `core` are None if only `find_limiter` can tell them.
+    """`limiter` is None if only `find_limiter` can tell it. `core` is set by the first call.
 
     `plain_cost` is the cost to look up in the core's shortcut, or one that is never there if the
     call needs more. `key_position` is where the key is in a plain function's args, if it is one.
@@ -30,6 +32,7 @@ class Decoration:
     __slots__ = (
         *("label", "terms", "limiter", "core", "find_limiter", "key", "key_position"),
         *("plain_cost", "_cost", "_tier", "_priority", "_route", "_selects", "_is_plain"),
+        "_is_keyless",
     )
 
     def __init__(
@@ -42,6 +45,7 @@ class Decoration:
         tier: Select | None,
         priority: int | Select,
         route: Select | None,
+        is_keyless: bool,
     ) -> None:
         self.label = label
         self.terms = terms
@@ -54,6 +58,7 @@ class Decoration:
         self._tier = tier
         self._priority: Any = priority
         self._route = route
+        self._is_keyless = is_keyless
         self._selects = bool(callable(cost) or tier or callable(priority) or route or terms.retries)
         needs_more = tier or priority or terms.actual_cost or terms.pause_on or terms.hold
         self._is_plain = is_plain = not (needs_more or terms.retries)
@@ -62,7 +67,7 @@ class Decoration:
     def bind(self, limiter: RateLimiter) -> RateLimiter:
         """Use `limiter` for every call."""
         check_retries(self.terms, core_of(limiter))
-        self.limiter, self.core = limiter, core_of(limiter)
+        self.limiter = limiter
         return limiter
 
     def stack_on(self, inner: Decoration) -> None:
@@ -74,8 +79,12 @@ class Decoration:
 
     def core_for(self, instance: Any, args: Args, kwargs: Kwargs) -> Core:
         """Find the limiter of a call."""
-        core = core_of(self.find_limiter(instance, args, kwargs))
+        core = core_of(self.limiter or self.find_limiter(instance, args, kwargs))
         check_retries(self.terms, core)
+        if self._is_keyless:
+            core.hosts.note_keyless_call(core.name)
+        if self.limiter:
+            self.core = core
         return core
 
     def new_call(self, instance: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -120,7 +129,8 @@ class Decoration:
         if self._route:
             call.route = route_of(self._route(instance, args, kwargs))
         if self.terms.retries:
-            call.rewind = rewinder((*args, *kwargs.values()))
+            rewind = Rewinder.of_arguments(instance, (*args, *kwargs.values()))
+            call.prepare_repeat = partial(prepare_repeat, rewind, None)
         return call
 
 

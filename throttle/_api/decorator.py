@@ -162,6 +162,7 @@ def rate_limited(
             None if tier is None else parameters.compile(tier, "tier"),
             parameters.compile(priority, "priority") if fixed_priority is None else fixed_priority,
             None if route is None else parameters.compile(route, "route"),
+            is_keyless=key is None,
         )
         if name is not None:
             decoration.find_limiter = _joining(decoration, home, name)
@@ -169,7 +170,7 @@ def rate_limited(
                 decoration.bind(defined)
         elif model is not None:
             # A label is no name: functions that share one must not share a store's accounts.
-            own: dict[str, Any] = options_of(model) | {"store": None}
+            own: dict[str, Any] = options_of(model) | {"store": store and "memory://"}
             track(home, decoration.bind(model if limiter else RateLimiter(name=label, **own)))
         else:
             decoration.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)

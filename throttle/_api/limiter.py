@@ -323,15 +323,18 @@ class RateLimiter:
 
     async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
         self._core.home.check_key(key)
+        hosts = self._core.hosts
         if length:
-            await self._change(key, Pause(length), is_async)
+            for each in hosts.keys_to_pause(key) if hosts.is_in_use else [key]:
+                await self._change(each, Pause(length), is_async)
             self._core.listeners.tell_of_pause(key, length)
 
     async def _change(self, key: Hashable, operation: Operation, is_async: bool) -> None:
-        home = self._core.home
+        home, hosts = self._core.home, self._core.hosts
         home.check_key(key)
-        wake = partial(lines.wake, home.lines, key)
-        await home.accounts.run([Part(home.accounts, key, operation)], is_async, wake)
+        for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:
+            wake = partial(lines.wake, home.lines, each)
+            await home.accounts.run([Part(home.accounts, each, operation)], is_async, wake)
 
     def _allow_at(self, key: Hashable, timestamp: int) -> bool:
         core, accounts = self._core, self._core.accounts

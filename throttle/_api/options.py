@@ -15,8 +15,11 @@ from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike, reader_of
+from .._system.process import preload
 from ..stores.base import OnStoreError, Store, is_shared
 from ..stores.urls import store_from
+
+_MOST_PARENTS = 32  # A call locks every level at once, and stores have room for only so many.
 
 
 def rules_from(
@@ -58,10 +61,12 @@ def rules_from(
 
 def reader_from(learn: bool | Reader | None) -> Reader | None:
     """Return the function that reads replies, if the limiter learns."""
-    if learn is True:
-        return _http_reader()
     if learn is False or learn is None:
         return None
+    http_reader = _http_reader()
+    preload("throttle._ledger.scopes", "throttle._learning.routes", "hashlib")
+    if learn is True:
+        return http_reader
     if not callable(learn):
         raise LimiterRuleInvalidError(f"learn is {brief(learn)}: use True, or a function")
     check_callback(learn, "learn")
@@ -86,7 +91,7 @@ def storage_from(
     check_choice(on_store_error, "on_store_error", get_args(OnStoreError))
     if clock is not None:
         reader_of(clock)
-    storage = Storage(store_from(store), on_store_error, clock)
+    storage = Storage(store_from(store), on_store_error, clock, store is not None)
     if is_shared(storage.store) and name is None:
         raise LimiterRuleInvalidError(
             f"store is {storage.store!r}, where limiters find each other by name: pass name='...'"
@@ -98,7 +103,11 @@ def check_parent(parent: Core, name: str | None, storage: Storage, own: Core | N
     """Refuse a parent that the limiter `name` could never pay."""
     if parent.policy.tiers and parent.policy.tier_of is None:
         raise LimiterRuleInvalidError("nothing chooses among the parent's tiers: give it tier_of=")
-    for above in parent.chain():
+    for depth, above in enumerate(parent.chain(), 1):
+        if depth > _MOST_PARENTS:
+            raise LimiterRuleInvalidError(
+                f"within= nests over {_MOST_PARENTS} limiters deep: use fewer levels"
+            )
         shares_accounts = storage.store and (above.storage.store, above.name) == (
             storage.store,
             name,
@@ -122,6 +131,9 @@ def spelt_out(policy: Policy, storage: Storage) -> dict[str, Any]:
         "learn": reader and (reader is _http_reader() or reader),
     }
     where = {
-        name: value for name, value in storage._asdict().items() if value not in (None, "raise")
+        "store": storage.store or ("memory://" if storage.is_chosen else None),
+        "on_store_error": storage.on_store_error,
+        "clock": storage.clock,
     }
+    where = {name: value for name, value in where.items() if value not in (None, "raise")}
     return {name: value for name, value in options.items() if value} | where

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from types import MethodType
@@ -19,6 +18,7 @@ Kind = Literal[
     "coroutine",
     "awaitable",
     "hidden coroutine",
+    "hidden generator",
     "generator",
     "async generator",
     "context manager",
@@ -37,11 +37,9 @@ def function_of(target: object) -> Function:
     if type(target).__module__.startswith("celery.") or any(
         base.__module__ == "celery.app.task" for base in type(target).__mro__
     ):
-        warnings.warn(
-            "@rate_limited is above Celery's @app.task, so .delay() and the workers are not "
-            "limited: put it below",
-            RuntimeWarning,
-            stacklevel=3,
+        raise TypeError(
+            "@rate_limited is above Celery's @app.task, so .delay() and the workers would not be "
+            "limited: put it below"
         )
     if isinstance(target, (property, cached_property)):
         raise TypeError("@rate_limited cannot wrap a property: put it below @property")
@@ -75,7 +73,9 @@ def kind_of(function: Function, is_async: bool | None) -> Kind:
         found = next((each for each in hidden if each), None)
         if found and found in _CONTEXT_MANAGERS.values():
             return found
-        return "hidden coroutine" if found == "coroutine" else "unsure function"
+        if found is None:
+            return "unsure function"
+        return "hidden coroutine" if found == "coroutine" else "hidden generator"
     if is_async is not None and is_async != (kind == "coroutine" or kind.startswith("async")):
         raise LimiterRuleInvalidError(
             f"is_async={is_async}, but {label_of(function)} is of the kind {kind!r}: drop it"

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-import warnings
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Generator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from types import CoroutineType
-from typing import Any
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, NamedTuple
 
-from .._engine.call import OVER, WAITING, Call, run_rest
+from .._engine.call import WAITING, Call, run_rest
 from .._model.operations import FAILED, PAID, RETURNED
 from .._system.sleepers import run_to_end, running_loop
 from .decoration import Decoration
@@ -20,6 +19,16 @@ from .selectors import Args, Kwargs
 from .targets import Function, Kind
 
 Wrapper = Callable[[Function, Any, Args, Kwargs], Any]
+
+
+class _Later(NamedTuple):
+    """What to do about a plain function whose result does the work later.
+
+    `wrapper_for` is for the calls to come, and `finish` runs the result of one that has started.
+    """
+
+    wrapper_for: Callable[[Decoration], Wrapper]
+    finish: Callable[[Call, Any, Function], Any]
 
 
 def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapper:
@@ -32,9 +41,9 @@ def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapp
 
 
 def run_call(
-    call: Call, body: Function, args: Args, kwargs: Kwargs, goes_on: Function | None = None
+    call: Call, body: Function, args: Args, kwargs: Kwargs, goes_on: Container[type]
 ) -> Any:
-    """Run `body` as a sync call, until it need not go again. `goes_on` tells an open result."""
+    """Run `body` as a sync call, until it need not go again. Results in `goes_on` leave it open."""
     try:
         if not call.starts_at_once():
             run_to_end(call.wait_to_start())
@@ -45,7 +54,7 @@ def run_call(
                 if not run_rest(call.end(FAILED, error)):
                     raise
             else:
-                if (goes_on and goes_on(result)) or not run_rest(call.end(RETURNED, result)):
+                if type(result) in goes_on or not run_rest(call.end(RETURNED, result)):
                     return result
     except BaseException:
         call.abandon(may_wait=True)
@@ -72,28 +81,35 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
         raise
 
 
-def _for_function(use: Decoration, is_sure: bool = True) -> Wrapper:
+def _for_function(use: Decoration, later: Mapping[type, _Later]) -> Wrapper:
+    """Wrap a plain function. Once it has returned a type in `later`, it counts as of that kind."""
     at = use.key_position
-    suspect: type | None = None if is_sure else CoroutineType
+    # By the instance's class, since a sync and an async client may share a method.
+    proven: dict[type, Wrapper] = {}
 
     def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        nonlocal suspect
+        if proven and (other := proven.get(type(instance))):
+            return other(wrapped, instance, args, kwargs)
         # These four lines are in the coroutine's wrapper too: a shared function would slow both.
         core = use.core or use.core_for(instance, args, kwargs)
         key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
         charges = None if core.waiting else core.shortcut.get(use.plain_cost)
         verdict = None if charges is None else core.accounts.take(key, charges)
         call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
-        result = wrapped(*args, **kwargs) if call is None else run_call(call, wrapped, args, kwargs)
-        if type(result) is suspect:
-            suspect = None
-            warnings.warn(
-                f"{use.label} returned a coroutine, whose work is not limited when it runs: "
-                "pass is_async=True to @rate_limited, or is_async=False if this is meant",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return result
+        if call is None:
+            result = wrapped(*args, **kwargs)
+        else:
+            result = run_call(call, wrapped, args, kwargs, later)
+        if type(result) not in later:
+            return result
+        kind = later[type(result)]
+        proven[type(instance)] = kind.wrapper_for(use)
+        if call is None:
+            return result
+        call.set_active(False)
+        rest = kind.finish(call, result, partial(wrapped, *args, **kwargs))
+        weakref.finalize(rest, call.abandon)  # in case it is never run
+        return rest
 
     return wrapper
 
@@ -128,112 +144,120 @@ def _for_awaitable(use: Decoration) -> Wrapper:
 
 def _for_hidden_coroutine(use: Decoration) -> Wrapper:
     """Wrap a sync function that wraps an async one, and so probably returns a coroutine."""
-    in_loop = _for_awaitable(use)
+    in_loop, outside = _for_awaitable(use), _for_function(use, _COROUTINES)
+    return lambda *call: in_loop(*call) if running_loop() else outside(*call)
 
-    async def end_after(call: Call, coroutine: Any, again: Function) -> Any:
-        coroutines = [coroutine]
-        call.set_active(True)
-        return await run_call_async(
-            call, lambda: coroutines.pop() if coroutines else again(), (), {}
-        )
 
-    def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        if running_loop():
-            return in_loop(wrapped, instance, args, kwargs)
-        call = use.new_call(instance, args, kwargs)
-        result = run_call(call, wrapped, args, kwargs, goes_on=inspect.iscoroutine)
-        if call.state == OVER:
-            return result
-        call.set_active(False)
-        rest = end_after(call, result, partial(wrapped, *args, **kwargs))
-        weakref.finalize(rest, call.abandon)  # in case it is never awaited
-        return rest
-
-    return wrapper
+async def _finish_coroutine(call: Call, coroutine: Any, again: Function) -> Any:
+    coroutines = [coroutine]
+    call.set_active(True)
+    return await run_call_async(call, lambda: coroutines.pop() if coroutines else again(), (), {})
 
 
 def _for_generator(use: Decoration) -> Wrapper:
     def wrapper(
         wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
     ) -> Generator[Any, Any, Any]:
-        inner = wrapped(*args, **kwargs)
-        call = use.new_call(instance, args, kwargs)
-        step, item, sent = inner.send, None, None
-        try:
-            call.start()
-            while True:
-                try:
-                    item = step(sent)
-                except Exception as error:
-                    is_done = isinstance(error, StopIteration)
-                    value = error.value if isinstance(error, StopIteration) else None
-                    result = item if value is None else value
-                    if run_rest(call.end(*((RETURNED, result) if is_done else (FAILED, error)))):
-                        inner = wrapped(*args, **kwargs)
-                        step = inner.send
-                        continue
-                    if is_done:
-                        return value
-                    raise
-                call.rewind = None  # An item cannot be taken back.
-                call.set_active(False)
-                try:
-                    step, sent = inner.send, (yield item)
-                except GeneratorExit:
-                    call.set_active(True)
-                    inner.close()
-                    raise
-                except BaseException as error:
-                    step, sent = inner.throw, error
-                call.set_active(True)
-        except BaseException as error:
-            run_rest(call.leave(type(error), error))
-            raise
+        again = partial(wrapped, *args, **kwargs)
+        inner = again()
+        return (yield from _run_generator(use.new_call(instance, args, kwargs), inner, again))
 
     return wrapper
+
+
+def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, Any, Any]:
+    step, item, sent = inner.send, None, None
+    try:
+        call.start() if call.state == WAITING else call.set_active(True)
+        while True:
+            try:
+                item = step(sent)
+            except Exception as error:
+                is_done = isinstance(error, StopIteration)
+                value = error.value if isinstance(error, StopIteration) else None
+                result = item if value is None else value
+                if run_rest(call.end(*((RETURNED, result) if is_done else (FAILED, error)))):
+                    inner = again()
+                    step = inner.send
+                    continue
+                if is_done:
+                    return value
+                raise
+            call.prepare_repeat = None  # An item cannot be taken back.
+            call.set_active(False)
+            try:
+                step, sent = inner.send, (yield item)
+            except GeneratorExit:
+                call.set_active(True)
+                inner.close()
+                raise
+            except BaseException as error:
+                step, sent = inner.throw, error
+            call.set_active(True)
+    except BaseException as error:
+        run_rest(call.leave(type(error), error))
+        raise
+
+
+def _for_hidden_generator(use: Decoration) -> Wrapper:
+    """Wrap a plain function that has returned a generator."""
+
+    def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from wrapped(*args, **kwargs))
+
+    limited = _for_generator(use)
+    return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
 
 
 def _for_async_generator(use: Decoration) -> Wrapper:
-    async def wrapper(
-        wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
-    ) -> AsyncGenerator[Any, Any]:
-        inner = wrapped(*args, **kwargs)
-        call = use.new_call(instance, args, kwargs)
-        call.is_async, item = True, None
-        try:
-            await call.wait_to_start()
-            step = _first_step(inner)
-            while True:
-                try:
-                    item = await step
-                except Exception as error:
-                    is_done = isinstance(error, StopAsyncIteration)
-                    ending = (RETURNED, item) if is_done else (FAILED, error)
-                    if (rest := call.end(*ending)) and await rest:
-                        step = _first_step(inner := wrapped(*args, **kwargs))
-                        continue
-                    if is_done:
-                        return
-                    raise
-                call.rewind = None  # An item cannot be taken back.
-                call.set_active(False)
-                try:
-                    step = inner.asend((yield item))
-                except GeneratorExit:
-                    call.set_active(True)
-                    await inner.aclose()
-                    # `aclose` is awaited, so the slot can be free by the time it returns.
-                    if rest := call.end(FAILED):
-                        await rest
-                    raise
-                except BaseException as error:
-                    step = inner.athrow(error)
-                call.set_active(True)
-        except BaseException:
-            call.abandon()
-            raise
+    def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        new_call = partial(use.new_call, instance, args, kwargs)
+        generator: Any = _run_async_generator(new_call, None, partial(wrapped, *args, **kwargs))
+        generator.__name__, generator.__qualname__ = wrapper.__name__, wrapper.__qualname__
+        return generator
 
     return wrapper
+
+
+async def _run_async_generator(
+    call: Call | Callable[[], Call], inner: Any, again: Function
+) -> AsyncGenerator[Any, Any]:
+    """Run a call that has started with `inner`, or else make both."""
+    if not isinstance(call, Call):
+        inner, call = again(), call()
+    call.is_async, item = True, None
+    try:
+        await call.wait_to_start() if call.state == WAITING else call.set_active(True)
+        step = _first_step(inner)
+        while True:
+            try:
+                item = await step
+            except Exception as error:
+                is_done = isinstance(error, StopAsyncIteration)
+                ending = (RETURNED, item) if is_done else (FAILED, error)
+                if (rest := call.end(*ending)) and await rest:
+                    step = _first_step(inner := again())
+                    continue
+                if is_done:
+                    return
+                raise
+            call.prepare_repeat = None  # An item cannot be taken back.
+            call.set_active(False)
+            try:
+                step = inner.asend((yield item))
+            except GeneratorExit:
+                call.set_active(True)
+                await inner.aclose()
+                # `aclose` is awaited, so the slot can be free by the time it returns.
+                if rest := call.end(FAILED):
+                    await rest
+                raise
+            except BaseException as error:
+                step = inner.athrow(error)
+            call.set_active(True)
+    except BaseException:
+        call.abandon()
+        raise
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
@@ -264,12 +288,19 @@ def _for_async_context_manager(use: Decoration) -> Wrapper:
     return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
 
 
+_COROUTINES: Mapping[type, _Later] = {CoroutineType: _Later(_for_awaitable, _finish_coroutine)}
+_GENERATORS: Mapping[type, _Later] = {
+    GeneratorType: _Later(_for_hidden_generator, _run_generator),
+    AsyncGeneratorType: _Later(_for_async_generator, _run_async_generator),
+}
+
 _BUILDERS: dict[Kind, Callable[[Decoration], Wrapper]] = {
-    "function": _for_function,
-    "unsure function": partial(_for_function, is_sure=False),
+    "function": partial(_for_function, later={}),
+    "unsure function": partial(_for_function, later=_COROUTINES),
     "coroutine": _for_coroutine,
     "awaitable": _for_awaitable,
     "hidden coroutine": _for_hidden_coroutine,
+    "hidden generator": partial(_for_function, later={**_COROUTINES, **_GENERATORS}),
     "generator": _for_generator,
     "async generator": _for_async_generator,
     "context manager": _for_context_manager,

@@ -52,6 +52,7 @@ class Admission:
     is_async = False
     route: Route | None = None
     stopped_at = blamed = 0
+    waited_for_vendor = 0
     refusal: Refusal | None = None  # that of `blamed`
     rests_until: int | None = None
 
@@ -80,6 +81,7 @@ class Admission:
         level.take = take = Take(
             charges, call_id, hold, slots, refundable, reports, standing, level.scopes, is_patient
         )
+        take.waits_for_ever = is_patient and not (terms.max_wait or terms.max_vendor_wait)
         return take
 
     def ask_at_once(self) -> Refusal | None:

@@ -59,9 +59,11 @@ class Call(Admission):
 
     state = WAITING
     ending = RUNNING  # as the stores are told it
-    rewind: Callable[[], bool] | None = None  # makes it ready to go again, or says that it cannot
+    # Given a refusal, it makes the call ready to go again, or says that it must not.
+    prepare_repeat: Callable[[object], bool] | None = None
     _vendor_refusal: Feedback | None = None
     _pause = _waited = _attempts = _accepted_before = 0
+    _told_until = 0  # the end of the wait that the vendor last asked of it
     _has_posted = False  # news that nobody waited for. Its end then waits, for that as well.
     _wait: Wait | None = None
     _outer: Call | None = None
@@ -116,12 +118,12 @@ class Call(Admission):
         return refusal
 
     def set_active(self, is_active: bool) -> None:
-        """Note that a generator resumes or yields. In between, other calls are not nested in it."""
+        """Note that the call's code resumes, or has left a generator or stream to its reader."""
         for level in self.levels:
             if level.slot and is_active:
                 level.slot.activate()
             elif level.slot:
-                level.slot.is_active = False
+                level.slot.suspend()
 
     def bind_to(self, frame: FrameType) -> None:
         """Note the frame that entered a block, which encloses others only while that runs."""
@@ -153,7 +155,7 @@ class Call(Admission):
                 self._hear(outcome)
                 break
         is_refused = self._vendor_refusal or (self._pause and terms.repeats_after_pause)
-        goes_again = bool(is_refused and self._may_go_again())
+        goes_again = bool(is_refused and self._may_go_again(outcome))
         ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
         parts = self._report(ends)
         return self._deliver(parts, ends, goes_again) if parts or goes_again else None
@@ -254,16 +256,20 @@ class Call(Admission):
         self.rests_until = self.clock_owner().home.clock.now() + rest
         return True
 
-    def _may_go_again(self) -> bool:
-        is_cancelled = self.arrival < self.levels[0].core.cancelled_before
-        has_retries = self._attempts < self.terms.retries and not is_cancelled
-        return has_retries and self.rewind is not None and self.rewind()
+    def _may_go_again(self, outcome: object) -> bool:
+        if self.prepare_repeat is None or self.arrival < self.levels[0].core.cancelled_before:
+            return False
+        now, refusal = self.clock_owner().home.clock.now(), self._vendor_refusal
+        if now >= self._told_until:  # A probe that went before its time uses up no retry.
+            self._attempts += 1
+            self._told_until = now + round(outcomes.wait_told_by(refusal) * SECOND)
+        return self._attempts <= self.terms.retries and self.prepare_repeat(outcome)
 
     def _report(self, ends: bool) -> Sequence[Part]:
         """Tell the stores how far the call has come. Return what has yet to go, by I/O."""
         terms, later = self.terms, []
         if self._pause:  # First, so that nobody gets the freed slot in between.
-            own, pause, self._pause = self.levels[0], Pause(self._pause), 0
+            own, pause, self._pause = self.levels[0], Pause(self._pause, terms.pause_reason), 0
             if own.home.accounts.at_once(own.key, pause) is NEEDS_IO:
                 later.append(Part(own.home.accounts, own.key, pause))
             own.core.listeners.tell_of_pause(own.key, pause.length or 0)
@@ -312,7 +318,6 @@ class Call(Admission):
             self._after_delivery(ends)
         if not goes_again:
             return False
-        self._attempts += 1
         self.state, self.ending, self.id = WAITING, RUNNING, process.next_id()
         self.refusal = self._vendor_refusal = None
         for level in self.levels:

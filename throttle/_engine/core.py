@@ -9,13 +9,14 @@ from weakref import WeakSet
 
 from .._model.charges import Charges
 from .._model.checks import Cost, check_choice
-from .._model.events import Listener
+from .._model.events import Listener, log
 from .._model.keys import check_hashable
 from .._model.rule import Rules, rules_to_json
 from .._system.locks import Guarded
-from .._system.process import process
+from .._system.process import is_worker, process
 from ..stores.base import key_check_of
 from .home import Home, Storage, open_home
+from .hosts import Hosts
 from .line import lines
 from .listeners import Listeners
 from .policy import Policy, Tiers
@@ -36,7 +37,7 @@ class Core:
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
         *("home", "accounts", "waiting", "shortcut", "needs_io", "is_simple"),
-        *("own_policy", "named_quotas"),
+        *("own_policy", "named_quotas", "hosts", "is_unused"),
         *("_homes", "_children", "__weakref__"),
     )
 
@@ -62,6 +63,8 @@ class Core:
         """Keep usage in `storage` from now on."""
         own = self.home_in(storage, key_check_of(storage.store))
         self.storage = storage
+        self.hosts = own.traffic.hosts
+        self.is_unused = not storage.is_chosen  # in this process, if it might share no quota
         self._homes: dict[Move | None, Home] = {None: own}
         with _moves.lock:
             _cores.add(self)
@@ -72,6 +75,30 @@ class Core:
         home = open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
         home.accounts.record.add(self)
         return home
+
+    def note_first_use(self) -> None:
+        """Say, once in a worker process, that the quota is not shared with the others."""
+        self.is_unused = False
+        self._refresh()
+        if is_worker() and self.name not in _moves.warned_of:
+            _moves.warned_of.add(self.name)
+            log.warning(
+                "limiter %r counts in memory, so each worker process has its own quota: give it "
+                "name= and store= to share one, or store='memory://' if this is meant",
+                self.name,
+            )
+
+    def after_fork(self) -> None:
+        """In the child, forget what was about the parent's calls."""
+        self.cancelled_before, self.is_unused = 0, not self.storage.is_chosen
+        self._refresh()
+
+    def key_by_host(self) -> Hosts:
+        """Note that a client's hosts are keys here."""
+        if not self.hosts.is_in_use:
+            self.hosts.is_in_use = True
+            self._refresh()
+        return self.hosts
 
     def nest(self, parent: Core | None, parent_key: ParentKey | None) -> None:
         """Have calls pay `parent` too."""
@@ -178,7 +205,8 @@ class Core:
         self.needs_io: bool = home.accounts.needs_io or bool(self.parent and self.parent.needs_io)
         self.is_simple = not (self.needs_io or self.parent or has_orders)
         has_features = self.listeners.all or policy.max_in_flight or policy.reader
-        needs_more = self.parent or has_orders or has_features
+        checks_calls = self.is_unused or self.hosts.is_in_use
+        needs_more = self.parent or has_orders or has_features or checks_calls
         self.shortcut: dict[int, Charges] = {}
         if checks_keys and not needs_more:
             self.shortcut = policy.untiered.by_cost
@@ -190,6 +218,12 @@ class _Moves(Guarded):
     def __init__(self) -> None:
         super().__init__()
         self.in_force: list[Move] = []
+        self.warned_of: set[str | None] = set()  # the names, by `note_first_use`
+
+    def after_fork(self) -> None:
+        self.warned_of.clear()
+        for core in list(_cores):
+            core.after_fork()
 
 
 _moves = _Moves()

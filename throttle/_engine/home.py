@@ -11,6 +11,7 @@ from .._system.clock import ClockLike, wait_clock_of
 from .._system.locks import Guarded
 from ..stores.base import Accounts, OnFailure, OnStoreError, Store, open_accounts
 from ..stores.memory.accounts import MemoryAccounts
+from .hosts import Hosts
 from .places import LinesByKey
 from .slots import SlotUse
 
@@ -19,11 +20,15 @@ if TYPE_CHECKING:
 
 
 class Storage(NamedTuple):
-    """The options that say where usage is kept. No `store` means the limiter's own memory."""
+    """The options that say where usage is kept. No `store` means the limiter's own memory.
+
+    `is_chosen` says that the user has named the store, even if as that memory.
+    """
 
     store: Store | None
     on_store_error: OnStoreError
     clock: ClockLike | None
+    is_chosen: bool = False
 
 
 class Traffic(Guarded):
@@ -35,6 +40,7 @@ class Traffic(Guarded):
         self.used_by_tasks: set[SlotUse] = set()
         self.estimates: dict[Hashable, set[int]] = {}  # the calls that may yet bring a refund
         self.has_children = False
+        self.hosts = Hosts()
 
     @cached_property
     def routes(self) -> Routes:
@@ -83,7 +89,7 @@ def open_home(
     name: str | None, storage: Storage, check_key: Callable[[Hashable], None], on_failure: OnFailure
 ) -> Home:
     """Return the home of the limiter `name`, without doing I/O."""
-    store, mode, clock = storage
+    store, mode, clock, _ = storage
     if store is None or name is None:
         return Home(MemoryAccounts(clock), Traffic(), check_key)
     accounts = open_accounts(store, name, clock, mode, on_failure)

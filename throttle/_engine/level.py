@@ -40,6 +40,12 @@ class Level:
         self, core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False
     ) -> None:
         """Check a call's key, cost and tier. It spends nothing."""
+        if core.hosts.is_in_use:
+            key = core.hosts.key_to_show(key) if query else core.hosts.key_to_spend(key)
+        if key is None and not query:
+            core.hosts.note_keyless_call(core.name)
+        if core.is_unused and not query:
+            core.note_first_use()
         self.core = core
         self.home = home = core.home
         self.issuer: Accounts = home.accounts

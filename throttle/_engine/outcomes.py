@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from .._model.checks import Cost, costs_of, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
-from .._model.feedback import Feedback, Reader
+from .._model.feedback import Feedback, Reader, max_pause_of
 from .level import Level
 from .listeners import log_failure
 from .terms import Terms
 
 NOTHING_AMISS = Feedback()
+NOTHING_TO_READ = Feedback()  # as in parsed data, which counts as accepted
 
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
@@ -61,4 +62,13 @@ def read_feedback(reader: Reader, outcome: object, name: str | None) -> Feedback
     except Exception as error:
         log_failure(name, "the reader of learn=", error)
         has_failed = isinstance(outcome, BaseException)
-    return None if has_failed else NOTHING_AMISS
+    return None if has_failed else NOTHING_TO_READ
+
+
+def wait_told_by(refusal: Feedback | None) -> float:
+    """Return the seconds that a refusal asks for, if that is long enough for probes, or else 0."""
+    if refusal is None:
+        return 0.0
+    resets = [each.reset_after or 0.0 for each in refusal.quotas if not each.remaining]
+    wait = refusal.retry_after or max(resets, default=0.0)
+    return wait if wait > max_pause_of(refusal) else 0.0

@@ -100,7 +100,7 @@ class Line:
     __slots__ = (
         *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
         *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes", "_last_run"),
-        *("is_regrouping", "last_refusal"),
+        *("is_regrouping", "last_refusal", "blocked_by_vendor", "has_warned"),
     )
 
     def __init__(self, stop: Stop, loop: object) -> None:
@@ -119,6 +119,8 @@ class Line:
         self.last_turn: tuple[Line | None, float] = (None, 0.0)  # of its callers, in the next line
         self.loop = loop  # that of its first member
         self.quiet_until: int | None = None  # for the log
+        self.has_warned = False
+        self.blocked_by_vendor = 0  # the time, in all, for which refusals have held it up
         self._queue: list[Entry] = []
         self._deadlines: list[tuple[int, int, Place]] = []
 

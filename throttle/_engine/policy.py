@@ -13,6 +13,7 @@ from .._model.checks import REQUESTS, Cost, check_callback, check_text, costs_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Rule, Rules, as_rules
+from .._system.process import preload
 
 Tiers = Mapping[str, Rules]
 TierOf = Callable[[Any], str]
@@ -67,6 +68,8 @@ class Policy:
         for what, callback in (("tier_of", tier_of), ("rules_of", rules_of)):
             if callback is not None:
                 check_callback(callback, what)
+        if rules_of:
+            preload("throttle._model.rule_text", "throttle._model.calendar")
         self.tier_of = tier_of
         self.rules_of = rules_of
         self.reader = reader

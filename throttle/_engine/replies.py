@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from .._model.checks import CALLS, REQUESTS
-from .._model.feedback import Feedback, Quota, kept_of
+from .._model.feedback import Feedback, Quota, kept_of, max_pause_of
 from .._model.operations import (
     ACCEPTED,
     DOUBTFUL,
@@ -20,6 +20,7 @@ from .._model.operations import (
 )
 from .._model.route import Route
 from .level import Level
+from .outcomes import NOTHING_TO_READ
 
 _KEYS_WATCHED = 256
 
@@ -52,9 +53,12 @@ def note_reply(
         if is_own_fault and not _spent(quotas, level):
             outcome, wait = OWN_FAULT, 0.0
     room = min([each.remaining for each in quotas]) if quotas else 0
+    how = max_pause_of(feedback or NOTHING_TO_READ), feedback is NOTHING_TO_READ
     if route is None:
         left = departures[0] if departures else None
-        level.replies = (Reply(WHOLE_KEY, left, outcome, costs, wait, quotas, caller, room),)
+        level.replies = (
+            Reply(WHOLE_KEY, left, outcome, costs, wait, quotas, caller, room, 0, *how),
+        )
         if quotas and quotas[0].name:
             _watch_for_routes(level, quotas)
         return
@@ -87,7 +91,9 @@ def note_reply(
             own = REFUSED_ELSEWHERE if may_be_keys else UNSENT
         asked, left = wait if scope == blamed else 0.0, by_scope.get(scope)
         replies.append(
-            Reply(scope, left, own, costs, asked, shown.get(scope, ()), caller, room, strangers)
+            Reply(
+                scope, left, own, costs, asked, shown.get(scope, ()), caller, room, strangers, *how
+            )
         )
     level.replies = replies
 

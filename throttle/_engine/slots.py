@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
+from weakref import ref
 
 from .._system.process import process
 from .._system.sleepers import running_loop, running_task
@@ -23,12 +24,12 @@ class SlotUse:
     """A call's use of a slot, which it shares with the calls nested in it.
 
     It `is_active` while code of the call is under way. `by_tasks` is the limiter's set of the uses
-    that belong to tasks, and also tells one limiter's uses from another's.
+    that belong to tasks or are suspended, and also tells one limiter's uses from another's.
     """
 
     # Most uses leave these as they are, and so need not set them.
-    is_active = False
-    task: object = None
+    is_active = is_suspended = is_given_up = False
+    task: object = None  # weakly, since a task keeps its result, which may be an open stream
     thread = 0
     users: set[SlotUse] | None = None  # of the slot, once it is shared
     generator: FrameType | None = None  # that of the `with` block, if it is in one
@@ -52,7 +53,7 @@ class SlotUse:
     def activate(self) -> None:
         """Let the calls that this thread or task makes from now on use the slot."""
         self.thread = threading.get_ident()  # looked up now, since gevent may have replaced it
-        if (task := running_task()) or self.task:
+        if (task := _own_task()) or self.task:
             self.task = task
             self.by_tasks.add(self)
         others = _uses.get()
@@ -60,11 +61,18 @@ class SlotUse:
             _uses.set((self,))
         else:
             _uses.set((*[use for use in others if use.is_active and use is not self], self))
-        self.is_active = True
+        self.is_active, self.is_suspended = True, False
+
+    def suspend(self) -> None:
+        """Note that the slot now waits for this thread or task to read on."""
+        if not self.is_given_up:
+            self.thread, self.task = threading.get_ident(), _own_task()
+            self.is_active, self.is_suspended = False, True
+            self.by_tasks.add(self)
 
     def give_up(self) -> int:
         """Stop using the slot. Return its id if it is now this process's to free, or else 0."""
-        self.is_active = False
+        self.is_active, self.is_given_up = False, True
         self.key = self.issuer = None  # A context may keep this.
         if self.task or self.generator:
             self.task = self.generator = None
@@ -82,7 +90,7 @@ def enclosing_slot(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
             use.is_active
             and _is_own(use, by_tasks, key)
             # A sync call that runs an event loop lends its slot to one task at a time.
-            and (use.task is running_task() or (not use.task and len(use.users or ()) <= 1))
+            and (use.task is _own_task() or (not use.task and len(use.users or ()) <= 1))
             and (use.generator is None or _is_running(use.generator))
         ):
             return use.share()
@@ -100,6 +108,15 @@ def slots_stuck_behind(by_tasks: set[SlotUse], key: Hashable, is_async: bool) ->
     else:
         uses = [use for use in list(by_tasks) if use.task] if running_loop() else []
     return len({use.slot_id for use in uses if _is_own(use, by_tasks, key)})
+
+
+def slots_left_open(by_tasks: set[SlotUse], key: Hashable) -> int:
+    """Count the slots of the generators and streams that the caller itself was last to read."""
+    suspended = [use for use in list(by_tasks) if use.is_suspended]
+    blocks = [use for use in _uses.get() if use.generator and not _is_running(use.generator)]
+    task = _own_task()
+    own = (use for use in suspended + blocks if _is_own(use, by_tasks, key) and use.task is task)
+    return len({use.slot_id for use in own})
 
 
 def generator_around(frame: FrameType | None) -> FrameType | None:
@@ -125,3 +142,8 @@ def _is_running(generator: FrameType) -> bool:
     while frame and frame is not generator:
         frame = frame.f_back
     return frame is not None
+
+
+def _own_task() -> object:
+    """Return a weak reference to the running task, which is the same for as long as it is kept."""
+    return (task := running_task()) and ref(task)

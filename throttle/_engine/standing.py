@@ -29,6 +29,7 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
     level = Level(core, key, 1, tier, query=True)
     (snapshot,) = await snapshots_of([level], 1, is_async)
     usage, table = zip(level.tier.rules, snapshot.usage, strict=True), level.home.lines
+    key = level.key
     waiting = lines.count(table, key)
     return Status(
         tuple(RuleStatus(rule, remaining, reset / SECOND) for rule, (remaining, reset) in usage),

@@ -24,7 +24,7 @@ class Terms:
     __slots__ = (
         *("blocks", "max_wait", "hold", "actual_cost", "pause_on", "retries", "has_end", "nests"),
         *("refundable", "is_estimate", "inner", "is_inner", "first_hold", "is_patient"),
-        "repeats_after_pause",
+        *("repeats_after_pause", "pause_reason", "max_vendor_wait"),
     )
 
     def __init__(
@@ -64,6 +64,8 @@ class Terms:
         self.first_hold = self.hold  # the one that a call is admitted with
         self.is_patient = self.blocks and self.max_wait != 0
         self.repeats_after_pause = False  # where no learner can tell a refusal
+        self.pause_reason = ""
+        self.max_vendor_wait: int | None = None  # in all, for what the vendor asks
 
     def stack_on(self, inner: Terms) -> None:
         """Have calls count from when `inner` lets the body start."""

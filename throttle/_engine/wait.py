@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import zlib
 from functools import partial
@@ -27,11 +28,13 @@ from .admission import Admission
 from .level import stops_of
 from .line import lines
 from .places import Line, Place, Stop
-from .slots import slots_stuck_behind
+from .slots import slots_left_open, slots_stuck_behind
 from .watchdog import watch_mixed_lines
 
 # Seconds.
 _LONG_WAIT = 3.0  # is worth a line in the log
+_VERY_LONG_WAIT = 60.0  # is worth a warning
+_HANDOVER = 1.0  # for which another thread or task may yet read what the caller left open
 _BLIND_NAP = 3.0  # between asks, when the wait has no known end; as long as a ticket lasts
 _LONGEST_NAP = 60.0  # between asks otherwise, in case a store has lost its data
 _UNALERTED_NAP = 0.25  # between asks of a caller who has no ticket to be alerted by
@@ -45,7 +48,10 @@ class Wait:
     `max_wait` is in microseconds. The result of `run` is None once the call is admitted.
     """
 
-    __slots__ = ("call", "clock", "place", "began", "real_deadline", "has_followed", "backoff")
+    __slots__ = (
+        *("call", "clock", "place", "began", "real_deadline", "has_followed", "backoff"),
+        *("open_since", "vendor_mark"),
+    )
 
     def __init__(self, call: Admission, max_wait: int | None) -> None:
         self.call = call
@@ -59,6 +65,8 @@ class Wait:
         self.place = self._new_place(new_sleeper(call.is_async), route, deadline)
         self.has_followed = False
         self.backoff = _SHORTEST_NAP
+        self.open_since: float | None = None  # when every slot was found to be the caller's own
+        self.vendor_mark = 0  # its first line's `blocked_by_vendor`, as far as that is counted
 
     async def run(self) -> Refusal | None:
         """Wait until the call is admitted, or return why it cannot be in time."""
@@ -66,7 +74,7 @@ class Wait:
         blocked_loop = None if call.is_async else running_loop()
         has_passed = False
         try:
-            lines.join(self.place, blocked_loop)
+            self._join(blocked_loop)
             while True:
                 place, sleeper.woken = self.place, False
                 if lines.mixed:
@@ -76,6 +84,9 @@ class Wait:
                 if call.arrival < call.levels[0].core.cancelled_before:
                     return call.hint_behind(*self._furthest_line())
                 if lines.check_in(place):
+                    blocked_by_vendor = place.path[0].blocked_by_vendor
+                    call.waited_for_vendor += blocked_by_vendor - self.vendor_mark
+                    self.vendor_mark = blocked_by_vendor
                     is_simple = call.levels[0].core.is_simple and call.rests_until is None
                     asked_at = self.clock.now() if self.clock.may_jump() else None
                     refusal = call.ask_at_once() if is_simple else await self._ask()
@@ -107,6 +118,10 @@ class Wait:
             watch_mixed_lines()
         for level in self.call.levels if place.fates is not None else ():
             level.home.accounts.unwatch(level.key, place.sleeper)
+
+    def _join(self, blocked_loop: object) -> None:
+        lines.join(self.place, blocked_loop)
+        self.vendor_mark = self.place.path[0].blocked_by_vendor
 
     def _new_place(self, sleeper: Sleeper, route: list[Stop], deadline: int | None) -> Place:
         call = self.call
@@ -146,7 +161,7 @@ class Wait:
             return False
         lines.leave(old)
         self.place = self._new_place(old.sleeper, [stop], old.deadline)
-        lines.join(self.place, None)
+        self._join(None)
         return True
 
     def _furthest_line(self) -> tuple[Line, int]:
@@ -194,16 +209,34 @@ class Wait:
 
     def _is_stuck(self) -> bool:
         """Say whether every slot of a level belongs to a call that this wait would hold up."""
-        return any(
-            slots_stuck_behind(level.home.traffic.used_by_tasks, level.key, self.call.is_async)
-            >= level.policy.max_in_flight
-            for level in self.call.levels
-            if level.policy.max_in_flight and not level.slot
-        )
+        is_left_open = False
+        for level in self.call.levels:
+            uses, slots = level.home.traffic.used_by_tasks, level.policy.max_in_flight
+            if slots and not level.slot:
+                stuck = slots_stuck_behind(uses, level.key, self.call.is_async)
+                if stuck >= slots:
+                    return True
+                is_left_open |= stuck + slots_left_open(uses, level.key) >= slots
+        self.open_since = (self.open_since or real_seconds()) if is_left_open else None
+        return self.open_since is not None and real_seconds() >= self.open_since + _HANDOVER
+
+    def _is_too_long_for_vendor(self, refusal: Refusal) -> bool:
+        """Say whether the vendor asks for more than is left of the call's `max_vendor_wait`."""
+        call, most = self.call, self.call.terms.max_vendor_wait
+        is_vendors = refusal.cause == causes.QUOTA or _follows_a_refusal(refusal)
+        return most is not None and is_vendors and call.waited_for_vendor + refusal.wait > most
+
+    def _count_vendors_wait(self, refusal: Refusal, path: list[Line], slept: int) -> None:
+        # Behind calls that are working through a quota, a wait is an ordinary queue.
+        if refusal.cause == causes.QUOTA:
+            self.call.waited_for_vendor += slept
+        elif _follows_a_refusal(refusal):
+            for line in path:
+                line.blocked_by_vendor += slept
 
     def _follower_nap(self) -> float:
         place = self.place
-        nap = math.inf if self.call.is_async else _THREAD_NAP
+        nap = math.inf if self.call.is_async and not self.open_since else _THREAD_NAP
         if place.deadline is not None:
             nap = min(nap, max((place.deadline - self.clock.now()) / SECOND, _SHORTEST_NAP))
         return nap
@@ -223,9 +256,13 @@ class Wait:
             due = latest = now
         if self._is_hopeless(refusal, latest, now) or place.deadline == now:
             return False
+        if not sleeper.woken and self._is_too_long_for_vendor(refusal):
+            return False
         left = math.inf if place.deadline is None else place.deadline - now
         left = min(left, level.home.accounts.record.override_ends_in())
         wait = int(min(refusal.wait or refusal.recheck, left))
+        if refusal.recheck and not refusal.blocker:  # A probe may go by then.
+            wait = min(wait, refusal.recheck)
         nap = min(self._nap(refusal), left / SECOND)
         blocked = (stop.lane.scope or stop.level <= call.stopped_at for stop in place.stops)
         if not lines.stall(
@@ -237,6 +274,7 @@ class Wait:
             level.home.accounts.watch(level.key, sleeper, closely=True)
 
         needs_time, is_exact = refusal.blocker != SLOT, not refusal.blocker
+        began, path = now, place.path[:]
         since = asked_at if is_exact and asked_at is not None else now
         until, real_until = since + math.ceil(nap * SECOND), real_seconds() + nap
         while not sleeper.woken and now < until and real_seconds() < real_until:
@@ -249,13 +287,14 @@ class Wait:
                     "clock from another thread"
                 )
             now = await clock.sleep(sleeper, now, min(nap, (until - now) / SECOND), needs_time)
+        self._count_vendors_wait(refusal, path, min(clock.now() - began, refusal.wait))
         return True
 
     def _nap(self, refusal: Refusal) -> float:
         """Return the seconds after which to ask again, if nothing wakes the caller."""
         call, nap = self.call, refusal.wait / SECOND
         if refusal.blocker == SLOT:
-            nap = _BLIND_NAP
+            nap = _HANDOVER if self.open_since else _BLIND_NAP
         elif refusal.blocker == LINE and not nap:
             # Another process is about to pass, and most likely does so before its alert comes.
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
@@ -276,10 +315,13 @@ class Wait:
         if waited + refusal.wait < long_wait:
             return
         line = self._furthest_line()[0]
-        if line.quiet_until is None or now >= line.quiet_until:
+        is_news = waited + refusal.wait > _VERY_LONG_WAIT * SECOND and not line.has_warned
+        if is_news or line.quiet_until is None or now >= line.quiet_until:
+            line.has_warned |= is_news
             line.quiet_until = now + max(refusal.wait, 10 * long_wait)
             is_for_slot = refusal.blocker == SLOT
-            log.info(
+            log.log(
+                logging.WARNING if is_news else logging.INFO,
                 "limiter %r: waiting %s (%.1f s so far, %d in line): %s",
                 self.call.levels[self.call.stopped_at].core.name,
                 "for running calls" if is_for_slot else f"{refusal.retry_after:.1f} s",
@@ -287,3 +329,8 @@ class Wait:
                 len(line.members),
                 refusal.reason,
             )
+
+
+def _follows_a_refusal(refusal: Refusal) -> bool:
+    is_asked = refusal.cause == causes.RETRY_AFTER
+    return is_asked or (refusal.cause == causes.PAUSE and refusal.name == causes.ASKED_BY_VENDOR)

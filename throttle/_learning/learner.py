@@ -46,6 +46,8 @@ _PATIENCE = 10  # times the usual latency
 _LEAST_PATIENCE = 2.0
 _SMOOTHING = 10  # replies, over which that is averaged
 
+_UNREADABLE = "no reply could be read: return the response, or raise an error that has it"
+
 _RISEN = 3.0  # A model that has been stretched so many times is out of date,
 _GONE = 100.0  # and by now the limit is taken to have gone.
 
@@ -88,6 +90,7 @@ class Learner:
     suspected_at: float | None = None  # when a route was refused, if no call has passed since
     room: float = 0.0  # the least that the latest reply showed any quota to have left
     waits_differ: bool = False
+    has_read_a_reply: bool = False
     asked: float = 0.0  # by the refusal that began the last stop
     setbacks: int = 0  # since the last clean calm
     outage_until: float = 0.0  # before which another outage would be too much of a coincidence
@@ -113,6 +116,7 @@ class Learner:
         if outcome == UNREAD:
             self.trusted = max(0, self.trusted - 1)
             return
+        self.has_read_a_reply |= not reply.is_unreadable
         is_refusal = outcome != ACCEPTED
         if is_refusal:
             self.history.remove(left.at)
@@ -157,7 +161,8 @@ class Learner:
         ] + ([f"{model}, from refusals"] if model else [])
         cap = int(model.count) if isinstance(model, Slots) else None
         rate = None if model is None or isinstance(model, Slots) else model.rate * self._stretch()
-        return Learned(quotas, rate, cap, "; ".join(found) or "no limit seen")
+        nothing = "no limit seen" if self.has_read_a_reply else _UNREADABLE
+        return Learned(quotas, rate, cap, "; ".join(found) or nothing)
 
     def due_after(self, calls: int, costs: Mapping[str, int], at: float) -> float | None:
         """Return about when the last of so many calls would leave, if any limit is known."""
@@ -204,7 +209,11 @@ class Learner:
             is_explained |= known.hear(quota, heard)
         if unmentioned:  # An error page says nothing of whether they still apply.
             left_at = -UNLIMITED if heard.is_refusal else heard.departure.at
-            self.quotas += [each for each in unmentioned if left_at < each.reset_at]
+            self.quotas += [
+                each
+                for each in unmentioned
+                if left_at < each.reset_at and (heard.is_refusal or not each.is_overdrawn)
+            ]
             del self.quotas[MOST_QUOTAS:]
         return is_explained
 

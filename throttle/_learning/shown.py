@@ -89,6 +89,11 @@ class ShownQuota:
             self.reset_at = self._bucket().opens = heard.at + heard.wait
         return explains
 
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether a call has gone that it had no room for."""
+        return self._bucket().level + self.spare < 0
+
     def report(self, at: float) -> Quota:
         """Return the quota as it is now believed to stand."""
         is_back = self.is_dated and at >= self.reset_at and self._bucket().probes

@@ -15,6 +15,7 @@ from .._learning.learner import Learner
 from .._model import causes
 from .._model.allowance import UNLIMITED, Bucket, Gate
 from .._model.checks import CALLS, REQUESTS, SECOND
+from .._model.feedback import MAX_PAUSE
 from .._model.operations import (
     ACCEPTED,
     DOUBTFUL,
@@ -33,6 +34,9 @@ from .._model.results import Learned
 from .timers import Timers
 
 IDLE = 3600  # seconds without a call or a wait, after which a scope is forgotten
+PROBE_GROWTH = 4
+LONGEST_PROBE_GAP = 86_400  # seconds
+_ROUNDING = 1e-6
 MOST_SCOPES = 1024
 MOST_REPORTED = 16  # scopes, in a status
 
@@ -40,11 +44,15 @@ MOST_REPORTED = 16  # scopes, in a status
 class Scope:
     """The counters, the allowance and the learner of one scope."""
 
-    __slots__ = ("born", "origin", "active_at", "blocked_until", "sent", "accepted", "learner")
+    __slots__ = (
+        *("born", "origin", "active_at", "blocked_until", "sent", "accepted", "accepted_at"),
+        *("blocked_at", "max_pause", "learner"),
+    )
 
     def __init__(self, now: int, learner: Learner | None = None) -> None:
         self.born = self.origin = now
-        self.active_at = self.blocked_until = 0.0
+        self.active_at = self.blocked_at = self.blocked_until = self.accepted_at = 0.0
+        self.max_pause = MAX_PAUSE
         self.sent: dict[str, int] = {CALLS: 0}
         self.accepted = 0
         self.learner = learner or Learner()
@@ -77,8 +85,21 @@ class Scope:
             wait, cause = round((cautious_due - at) * SECOND), causes.CAUTION
         if wait <= 0:
             return None
+        recheck, probe_at = 0, self._probe_at(take)
+        if take.reports and probe_at < due:
+            recheck = round((probe_at - at) * SECOND)
+            if recheck <= 0:
+                return None
         awaits_replies = cause != causes.RETRY_AFTER and self._flying(at)  # which may shorten it
-        return Refusal(wait, None, RUNNING_CALLS if awaits_replies else TIME, 0, cause, name)
+        return Refusal(wait, None, RUNNING_CALLS if awaits_replies else TIME, recheck, cause, name)
+
+    def _probe_at(self, take: Take) -> float:
+        """Return when one call may go all the same, in case what the vendor said was wrong."""
+        if take.waits_for_ever:
+            return self.active_at + self.max_pause
+        # Others are turned away, as a job that runs by the hour is, and need not each try.
+        gap = min(PROBE_GROWTH * (self.active_at - self.accepted_at), LONGEST_PROBE_GAP)
+        return self.active_at + max(self.max_pause, gap)
 
     def depart(self, scope: int, at: float, costs: Mapping[str, int], reports: bool) -> Departure:
         """Count a call that is leaving."""
@@ -99,8 +120,13 @@ class Scope:
             return
         self.active_at = at
         self.accepted += reply.outcome == ACCEPTED
+        self.max_pause = reply.max_pause
+        if reply.outcome == ACCEPTED:
+            self.accepted_at = at
+            if self.blocked_at + self.max_pause <= left.at + _ROUNDING:  # A probe has passed.
+                self.blocked_until = min(self.blocked_until, at)
         if reply.wait and at + reply.wait > self.blocked_until:
-            self.blocked_until = at + reply.wait
+            self.blocked_at, self.blocked_until = at, at + reply.wait
         self.learner.hear(reply, left, at, self.sent)
 
     def resume(self, at: float) -> None:
@@ -120,7 +146,7 @@ class Scope:
         gates = map(Gate.decode, fields["gates"])
         scope = cls(0, stored.load(fields.get("state", ""), gates, fields["active_at"]))
         for name in cls.__slots__[:-1]:
-            setattr(scope, name, fields[name])
+            setattr(scope, name, fields.get(name, getattr(scope, name)))
         return scope
 
     def _flying(self, at: float) -> int:

@@ -117,6 +117,14 @@ class Usage:
             ends, _, _, (_, amounts) = hold
             self._land(self.holds, amounts, ends)
 
+    def land_endless_holds(self, now: int) -> None:
+        """Charge the holds that were to last until they were renewed."""
+        if holds := self.holds:
+            for ends, call_id, since, (_, amounts) in list(holds.timers):
+                if ends - since == self.host.lease:
+                    holds.pop(call_id)
+                    self._land(holds, amounts, now)
+
     def left_under_rules(self, take: Take, now: int) -> list[tuple[int, int]]:
         """Return what remains under each rule, and the time until all of it is back."""
         usage, holds = [], self.holds

@@ -15,12 +15,14 @@ CONCURRENCY = "concurrency"
 BACKOFF = "backoff"
 CAUTION = "caution"  # which is no evidence of a limit, and so stops only those who will wait
 
+ASKED_BY_VENDOR = "the vendor asked for a wait"  # as the reason for a pause
+
 _WORDS = {
     PAUSE: "a pause",
     SLOTS: "all max_in_flight slots are taken",
     LINE: "other calls are waiting",
     QUOTA: "the vendor's quota",
-    RETRY_AFTER: "the vendor asked for a wait",
+    RETRY_AFTER: ASKED_BY_VENDOR,
     PACE: "a pace learned from refusals",
     CONCURRENCY: "a cap on calls in flight, learned from refusals",
     BACKOFF: "backing off after a refusal",

@@ -22,6 +22,10 @@ MAX_COUNT = 10**12
 MAX_DURATION = 3650 * DAY
 MAX_WAIT = 10 * MAX_DURATION
 
+_LONGEST_TEXT = (
+    1000  # bytes. A name and a unit must fit PostgreSQL's index entry of 2,704 together.
+)
+
 
 def whole(value: object, what: str, least: int = 1) -> int:
     """Return `value` if it is a count from `least` to MAX_COUNT."""
@@ -87,6 +91,10 @@ def check_text(value: object, what: str) -> None:
     """Refuse a `value` that is not a printable name."""
     if not isinstance(value, str) or not value or not value.isprintable():
         raise LimiterRuleInvalidError(f"{what} is {brief(value)}: use a non-empty, printable str")
+    if len(value.encode()) > _LONGEST_TEXT:
+        raise LimiterRuleInvalidError(
+            f"{what} is {brief(value)}: use at most {_LONGEST_TEXT:,} bytes of UTF-8"
+        )
 
 
 CALLS = ""  # as a unit: each call is 1, whatever its cost

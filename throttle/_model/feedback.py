@@ -15,6 +15,8 @@ from .errors import LimiterRuleInvalidError
 MOST_QUOTAS = 8
 LONGEST_NAME = 64
 
+MAX_PAUSE = 3600.0  # seconds between probes, unless the reader says otherwise
+
 
 @dataclass(frozen=True, init=False)
 class Quota:
@@ -102,6 +104,18 @@ def with_routing(feedback: Feedback, is_global: bool, partitions: Mapping[str, s
     if is_global or partitions:
         vars(feedback).update(_is_global=is_global, _partitions=partitions)
     return feedback
+
+
+def with_max_pause(feedback: Feedback, seconds: float) -> Feedback:
+    """Add the most seconds between probes, while what it says holds calls back."""
+    if seconds != MAX_PAUSE:
+        vars(feedback).update(_max_pause=seconds)
+    return feedback
+
+
+def max_pause_of(feedback: Feedback) -> float:
+    """Undo `with_max_pause`."""
+    return float(vars(feedback).get("_max_pause", MAX_PAUSE))
 
 
 def is_global(refusal: Feedback) -> bool:

@@ -1,7 +1,10 @@
 """The digest under which a shared store files a key. It is part of the stored formats."""
 
 from enum import Enum
+from numbers import Number
 from sys import modules
+
+_DEEPEST = 32  # tuples within tuples
 
 
 class Digest(bytes):
@@ -9,7 +12,9 @@ class Digest(bytes):
 
 
 def check_hashable(key: object, what: str = "key") -> None:
-    """Refuse a key that a dict cannot hold, without showing it."""
+    """Refuse a key that a dict cannot hold or could not find again, without showing it."""
+    if type(key) is not str:
+        _check_parts(key, what, _DEEPEST)
     try:
         hash(key)
     except TypeError:
@@ -19,8 +24,20 @@ def check_hashable(key: object, what: str = "key") -> None:
         ) from None
 
 
+def _check_parts(key: object, what: str, depth: int) -> None:
+    if isinstance(key, tuple):
+        if not depth:
+            raise TypeError(f"the {what} has tuples over {_DEEPEST} deep: use a flatter one")
+        for part in key:
+            _check_parts(part, what, depth - 1)
+    elif isinstance(key, Number) and key != key:
+        raise TypeError(f"the {what} has NaN in it, so no two calls would share it: use None")
+
+
 def digest_of(key: object, what: str = "key") -> bytes:
     """Return 16 bytes that are the same for equal keys, in every process."""
+    if isinstance(key, tuple):
+        _check_parts(key, what, _DEEPEST)
     return key if type(key) is Digest else hashed(_encode(key, what), 16)
 
 

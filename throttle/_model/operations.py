@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import causes
 from .charges import Charges, Rate
 from .checks import MAX_WAIT, SECOND
-from .feedback import Quota
+from .feedback import MAX_PAUSE, Quota
 from .results import Learned
 from .rule import Rule
 
@@ -71,7 +71,7 @@ class Take:
 
     __slots__ = (
         *("charges", "call_id", "hold", "max_in_flight", "refundable", "reports", "standing"),
-        *("scopes", "is_patient", "rules_age"),
+        *("scopes", "is_patient", "rules_age", "waits_for_ever"),
     )
 
     def __init__(
@@ -95,6 +95,7 @@ class Take:
         self.standing = standing
         self.scopes = scopes
         self.is_patient = is_patient
+        self.waits_for_ever = False
         self.rules_age = charges.age() if charges.age else 0
 
 
@@ -168,6 +169,8 @@ class Reply(NamedTuple):
     caller: int = 0
     room: float = 0.0
     strangers: int = 0
+    max_pause: float = MAX_PAUSE
+    is_unreadable: bool = False
 
 
 class Receipt:

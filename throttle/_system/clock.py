@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import BuiltinFunctionType
 from typing import Protocol, TypeVar
 
@@ -25,6 +26,16 @@ _OFFSET_TOLERANCE = 2000  # microseconds; more than reading two clocks in turn s
 # There, before Python 3.13, the time of day moves in steps of 15.6 ms.
 _WINDOWS_STEP = 50_000
 _WINDOWS_EPOCH = 11_644_473_600 * SECOND  # before 1970
+
+
+# The finest clock that never steps back, in nanoseconds. It must run on while the machine sleeps,
+# which perf_counter does only on Windows. freezegun patches neither it nor a partial.
+if sys.platform == "win32":
+    uptime_ns = partial(time.perf_counter_ns)
+elif sys.platform == "linux":
+    uptime_ns = partial(time.clock_gettime_ns, time.CLOCK_BOOTTIME)
+else:
+    uptime_ns = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 
 class Clock(Protocol):
@@ -53,13 +64,12 @@ def wall_micros() -> int:
 
 
 def _monotonic_micros() -> int:
-    # The same clock as time.monotonic, except on Windows before Python 3.13, where that is coarse.
-    return _read_from_depth(time.perf_counter_ns) // 1000
+    return (_read_from_depth(time.perf_counter_ns) if _is_frozen() else uptime_ns()) // 1000
 
 
-def real_seconds(_read: Callable[[], float] = time.perf_counter) -> float:
-    """Read a clock that runs on under freezegun, which does not patch default arguments."""
-    return _read()
+def real_seconds() -> float:
+    """Read a clock that runs on under freezegun."""
+    return uptime_ns() / 1e9
 
 
 def naps_within(timeout: float) -> Iterator[float]:
@@ -87,8 +97,8 @@ def _read_from_depth(read: Callable[[], T], frames: int = 4) -> T:
 class Timeline:
     """A clock with its backward steps taken out. The owner's lock guards it.
 
-    `native` is the real `time.perf_counter_ns` while nothing else has been read. That never
-    steps back, so while it is not patched it can be read with no bookkeeping.
+    `native` is the real `time.perf_counter_ns` while no other clock has been read. For as long as
+    no test has patched that, `uptime_ns` can be read with no bookkeeping.
     """
 
     __slots__ = ("native", "_read", "_offset", "_latest", "_to_unix")
@@ -103,8 +113,8 @@ class Timeline:
         """Read the clock once, in microseconds."""
         if native := self.native:
             if native is time.perf_counter_ns:
-                return native() // 1000
-            self._latest, self.native = native() // 1000, None
+                return uptime_ns() // 1000
+            self._latest, self.native = uptime_ns() // 1000, None
         now = self._read() + self._offset
         if now < self._latest:
             self._offset += self._latest - now

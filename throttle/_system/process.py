@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+from importlib import import_module
 from itertools import count
 from traceback import walk_tb
 
@@ -27,6 +29,20 @@ class Process(Guarded):
 
 
 process = Process()
+
+
+def is_worker() -> bool:
+    """Say whether this process is one of several that were started to run the same code."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_spawned = multiprocessing is not None and multiprocessing.parent_process() is not None
+    # gunicorn imports the application after it forks.
+    return is_spawned or process.forks > 0 or "gunicorn.arbiter" in sys.modules
+
+
+def preload(*modules: str) -> None:
+    """Import now what calls will need. A fork during an import leaves the child its lock, held."""
+    for name in modules:
+        import_module(name)
 
 
 def raise_if_from_signal(error: BaseException | None) -> None:

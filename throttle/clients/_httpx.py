@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from copy import copy
+from http.cookiejar import CookieJar
+from operator import methodcaller
 from typing import Any, Self, Unpack
 
 from .._api.limiter import RateLimiter
-from .._api.rewinding import rewinder
+from .._api.rewinding import Rewinder
 from .._engine.call import OVER, Call
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, slices_of, start_of
-from ._limits import Exchange, Limits, Options, already_limited, end, not_set_again, with_cookies
+from ._cookies import cookie_after, not_set_again
+from ._limits import Exchange, Limits, Options, already_limited, check_version, end
 
 
 class Body:
@@ -25,11 +28,15 @@ class Body:
         self.call: Call | None = None
 
     def __iter__(self) -> Iterator[bytes]:
+        if self.call:
+            self.call.set_active(False)  # It may have been handed to another thread.
         while self.ahead and (chunk := run_to_end(self.ahead.next())):
             yield chunk
         yield from () if self.ahead else self.stream
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self.call:
+            self.call.set_active(False)
         while self.ahead and (chunk := await self.ahead.next()):
             yield chunk
         if not self.ahead:
@@ -50,19 +57,28 @@ class Body:
 
 
 class _HttpxExchange(Exchange):
-    def __init__(self, request: Any, inner: Any, library: Any, body: type[Body], is_async: bool):
+    def __init__(
+        self,
+        request: Any,
+        inner: Any,
+        library: Any,
+        body: type[Body],
+        jar: CookieJar | None,
+        is_async: bool,
+    ) -> None:
         self.request = request
         self.is_async = is_async
         self._inner = inner
         self._library = library
         self._body = body
+        self._jar = jar
         self._cookies: list[str] = []
         stream = request.stream
         self._is_in_memory = isinstance(stream, library.ByteStream)
         self.body = b"".join(stream) if self._is_in_memory else None
         if not self._is_in_memory:
             files = [getattr(field, "file", None) for field in getattr(stream, "fields", ())]
-            self._rewind = rewinder(files or [vars(stream).get("_stream", iter(()))])
+            self._rewind = Rewinder.of_bodies(files or [vars(stream).get("_stream", stream)])
 
     async def send(self) -> tuple[Any, int]:
         inner, request = self._inner, self.request
@@ -71,10 +87,9 @@ class _HttpxExchange(Exchange):
             if self.is_async
             else inner.handle_request(request)
         )
-        if self._cookies:
-            kept = not_set_again(self._cookies, response.headers.get_list("set-cookie"))
-            headers = [*(("set-cookie", each) for each in kept), *response.headers.raw]
-            response.headers = self._library.Headers(headers)
+        if kept := self._cookies and not_set_again(self._cookies, _cookies_set_by(response)):
+            added = [(b"set-cookie", each.encode("latin-1")) for each in kept]
+            response.headers = self._library.Headers([*added, *response.headers.raw])
         return response, response.status_code
 
     async def read_ahead(self, response: Any, most: int) -> object:
@@ -95,16 +110,22 @@ class _HttpxExchange(Exchange):
             await stream.aclose() if is_async else stream.close()
         make, status, headers = self._library.Response, response.status_code, response.headers
         content = start_of(make(status, headers=headers, content=slices_of(raw)).iter_bytes(), most)
-        plain = [each for each in headers.multi_items() if each[0] != "content-encoding"]
+        plain = [each for each in headers.raw if each[0].lower() != b"content-encoding"]
         return make(status, headers=plain, content=content, extensions=response.extensions)
 
     def rewind(self) -> bool:
         return self._is_in_memory or self._rewind()
 
     async def discard(self, response: Any) -> None:
-        if cookies := response.headers.get_list("set-cookie"):
-            headers, self._cookies = self.request.headers, cookies
-            headers["cookie"] = with_cookies(headers.get("cookie"), cookies)
+        if cookies := _cookies_set_by(response):
+            request, self._cookies = self.request, cookies
+            jar = self._jar = CookieJar() if self._jar is None else self._jar
+            raw = request.headers.raw
+            sent = b"; ".join(value for name, value in raw if name.lower() == b"cookie")
+            header = cookie_after(jar, str(request.url), sent.decode("latin-1"), cookies)
+            others = [each for each in raw if each[0].lower() != b"cookie"]
+            own = [(b"Cookie", header.encode("latin-1", "replace"))] if header else []
+            request.headers = self._library.Headers(others + own)
         await response.aclose() if self.is_async else response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
@@ -117,11 +138,20 @@ class _HttpxExchange(Exchange):
         weakref.finalize(response.stream, call.abandon)
 
 
+def _cookies_set_by(response: Any) -> list[str]:
+    """Return them byte for byte, whatever their encoding."""
+    raw = response.headers.raw
+    return [value.decode("latin-1") for name, value in raw if name.lower() == b"set-cookie"]
+
+
 class _Limited:
     _library: Any
+    _lowest_version: str
     _body: type[Body]
     _inner_kind: str
     _inner_default: str
+    _client_kind: str
+    _client: Callable[[], Any] | None = None  # a weak reference to the one that it is attached to
 
     def __init__(
         self,
@@ -131,22 +161,29 @@ class _Limited:
         **options: Unpack[Options],
     ) -> None:
         library = self._library
+        check_version(library, self._lowest_version)
         self._limits = Limits(library.__name__, limiter, **options)
         if transport is not None and not isinstance(transport, getattr(library, self._inner_kind)):
             raise LimiterRuleInvalidError(
                 f"transport is a {type(transport).__module__}.{type(transport).__name__}: "
                 f"use one like {library.__name__}.{self._inner_default}()"
             )
-        self._inner = transport or getattr(library, self._inner_default)()
+        # Only a client reads the proxy variables, and it has the methods that close a transport.
+        self._is_routing = transport is None
+        self._inner = transport or getattr(library, self._client_kind)()
 
     def _exchange(self, request: Any, is_async: bool) -> Exchange:
-        return _HttpxExchange(request, self._inner, self._library, self._body, is_async)
+        inner, client = self._inner, self._client and self._client()
+        if self._is_routing:
+            inner = methodcaller("_transport_for_url", request.url)(inner)
+        jar = client.cookies.jar if client else None
+        return _HttpxExchange(request, inner, self._library, self._body, jar, is_async)
 
 
 class SyncLimited(_Limited):
     """The methods of a sync transport."""
 
-    _inner_kind, _inner_default = "BaseTransport", "HTTPTransport"
+    _inner_kind, _inner_default, _client_kind = "BaseTransport", "HTTPTransport", "Client"
 
     def handle_request(self, request: Any) -> Any:
         """Send one request under the limit."""
@@ -168,6 +205,7 @@ class AsyncLimited(_Limited):
     """The methods of an async transport."""
 
     _inner_kind, _inner_default = "AsyncBaseTransport", "AsyncHTTPTransport"
+    _client_kind = "AsyncClient"
 
     async def handle_async_request(self, request: Any) -> Any:
         """Send one request under the limit."""
@@ -203,6 +241,8 @@ def attach_to(
     if any(isinstance(each, _Limited) for each in (own["_transport"], *own["_mounts"].values())):
         raise already_limited()
     default = kind(limiter, transport=own["_transport"], **options)
+    default._client = weakref.ref(client)
+    default._limits.expect(own["_base_url"])
 
     def around(inner: object) -> _Limited:
         twin = copy(default)

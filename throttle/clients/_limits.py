@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from .._api.limiter import RateLimiter, core_of
 from .._api.registry import registry, track
+from .._api.repeats import prepare_repeat
 from .._engine.call import OVER, Call
 from .._engine.level import levels_of
 from .._engine.terms import Terms
-from .._model.checks import Cost, Duration, check_callback, priority_of
+from .._model import causes
+from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import RETURNED
 from .._model.route import Route, route_of
 from .._system.locks import put_off_if_locked
 from ..http import feedback, retry_after
-from ._routes import host_and_port, route_for
+from ._routes import host_and_port, key_of_url, route_for
 
 # How much of a body is read ahead, in decoded bytes.
 _OF_AN_ERROR = 65_536
 _OF_GRAPHQL = 2_000_000  # whose quota comes last
 
 _MAY_BE_REFUSALS = (400, 403, 418, 429, 503)
-_MAY_HAVE_ACTED = (503, 529)
-_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
-_UNSTATED_WAIT = 1.0  # seconds, after a refusal that no learner hears
+
+# Seconds.
+_LONGEST_VENDOR_WAIT = 3600  # in all, of a request that has no `max_wait`
+_UNSTATED_WAIT = 1.0  # after a refusal that no learner hears
+_LONGEST_PAUSE = DAY // SECOND  # likewise. No probe would end one that is wrong.
 
 
 class Options(TypedDict, total=False):
@@ -94,6 +100,9 @@ class Limits:
             nests=False,  # A request made while another's body is open is still a second request.
         )
         self._terms.repeats_after_pause = not self._learns
+        self._terms.pause_reason = causes.ASKED_BY_VENDOR
+        if given.get("max_wait") is None:
+            self._terms.max_vendor_wait = _LONGEST_VENDOR_WAIT * SECOND
         key, route = given.get("key", host_and_port), given.get("route")
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
@@ -104,6 +113,14 @@ class Limits:
         ):
             check_callback(value, what) if callable(value) else check(value)
         track(registry, self._limiter)
+        self._is_by_host = key is host_and_port
+        if self._is_by_host:
+            core.key_by_host()
+
+    def expect(self, url: object) -> None:
+        """Note the host that the client is made for, so that queries with no key can find it."""
+        if self._is_by_host and (key := key_of_url(str(url)))[0]:
+            core_of(self._limiter).key_by_host().add(key)
 
     def call_for(self, request: Any, default_route: Callable[[], Route]) -> Call:
         """Return a call that has yet to start."""
@@ -111,7 +128,10 @@ class Limits:
             selector(request) if callable(selector) else selector
             for selector in self._selectors.values()
         )
-        levels = levels_of(core_of(self._limiter), key, cost, None)
+        core = core_of(self._limiter)
+        if self._is_by_host:
+            core.key_by_host().note_request(key, core.name)
+        levels = levels_of(core, key, cost, None)
         call, route = Call(levels, cost, priority_of(priority), self._terms), self._route
         if self._learns and route is None:
             call.route = default_route()
@@ -124,6 +144,9 @@ class Limits:
         request = exchange.request
         call = self.call_for(request, lambda: route_for(request, exchange.body))
         call.is_async, response = exchange.is_async, None
+        # An SDK that is repeating a request itself would multiply its attempts by ours.
+        if request.headers.get("x-stainless-retry-count", "0") == "0":
+            call.prepare_repeat = partial(prepare_repeat, exchange.rewind, request.method.upper())
         try:
             if not call.starts_at_once():
                 await call.wait_to_start()
@@ -131,14 +154,14 @@ class Limits:
                 response, status = await exchange.send()
                 most = _to_read_ahead(request, response, status)
                 seen = await exchange.read_ahead(response, most) if most else response
-                is_safe = status not in _MAY_HAVE_ACTED or request.method.upper() in _IDEMPOTENT
-                call.rewind = exchange.rewind if is_safe else None
                 if not ((rest := call.end(RETURNED, seen, keeps_slot=True)) and await rest):
                     break
                 await exchange.discard(response)
-            call.rewind = None
+            call.prepare_repeat = None
+            call.set_active(False)
             await exchange.end_with_body(response, call)
         except BaseException as error:
+            call.prepare_repeat = None
             try:
                 if rest := call.leave(type(error), error):
                     await rest
@@ -161,15 +184,19 @@ async def end(call: Call | None) -> None:
             call.abandon()
 
 
-def with_cookies(cookie: str | None, set_cookies: Sequence[str]) -> str:
-    """Return a Cookie header that has what the Set-Cookie headers gave."""
-    pairs = [*(cookie or "").split(";"), *(each.partition(";")[0] for each in set_cookies)]
-    return "; ".join({_name_of(pair): pair.strip() for pair in pairs if "=" in pair}.values())
+def check_version(library: Any, lowest: str) -> None:
+    """Refuse a client library that is older than the `lowest` version that works."""
 
+    def numbers(version: str) -> list[int]:
+        return [*map(int, re.findall(r"[0-9]+", version)[:3])]
 
-def not_set_again(earlier: Sequence[str], latest: Sequence[str]) -> list[str]:
-    """Return the `earlier` Set-Cookie headers that the `latest` do not replace."""
-    return [each for each in earlier if _name_of(each) not in map(_name_of, latest)]
+    if numbers(library.__version__) < numbers(lowest):
+        name = library.__name__
+        raise ImportError(
+            f"throttle needs {name} {lowest} or newer, and this is {library.__version__}: "
+            f"pip install --upgrade {name}",
+            name=name,
+        )
 
 
 def already_limited() -> LimiterRuleInvalidError:
@@ -177,10 +204,6 @@ def already_limited() -> LimiterRuleInvalidError:
     return LimiterRuleInvalidError(
         "this client is limited already, and each request would pay twice: attach it once"
     )
-
-
-def _name_of(cookie: str) -> str:
-    return cookie.partition("=")[0].strip()
 
 
 def _to_read_ahead(request: Any, response: Any, status: int) -> int:
@@ -191,4 +214,6 @@ def _to_read_ahead(request: Any, response: Any, status: int) -> int:
 
 def _wait_after(outcome: object) -> float | None:
     said = feedback(outcome)
-    return (retry_after(outcome) or _UNSTATED_WAIT) if said and said.refused else None
+    if not (said and said.refused):
+        return None
+    return retry_after(outcome, max_pause=_LONGEST_PAUSE) or _UNSTATED_WAIT

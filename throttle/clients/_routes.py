@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from .._engine.hosts import Host
 from .._model.route import Route, route_to
 
 _CREDENTIALS = frozenset(
@@ -25,10 +25,15 @@ _MODEL = re.compile(rb'"model"\s{0,9}:\s{0,9}"([^"\\]{1,200})"')
 _MOST_LOOKS = 20
 
 
-def host_and_port(request: Any) -> Hashable:
+def host_and_port(request: Any) -> Host:
     """The default key."""
-    url = urlsplit(str(request.url))
-    return url.hostname, url.port or (443 if url.scheme in ("https", "wss") else 80)
+    return key_of_url(str(request.url))
+
+
+def key_of_url(text: str) -> Host:
+    """Return the host and the port of a URL."""
+    url = urlsplit(text)
+    return url.hostname or "", url.port or (443 if url.scheme in ("https", "wss") else 80)
 
 
 def route_for(request: Any, body: object) -> Route:

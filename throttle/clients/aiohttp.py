@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, Unpack
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Unpack
 
+import aiohttp
 from aiohttp import (
     BytesPayload,
-    ClientHandlerType,
-    ClientMiddlewareType,
     ClientRequest,
     MultipartWriter,
 )
 from wrapt import ObjectProxy
 
 from .._api.limiter import RateLimiter
+from .._api.rewinding import Rewinder
 from .._engine.call import OVER, Call
 from .._system.clock import real_seconds
 from ._ahead import LONGEST_READ
-from ._limits import Exchange, Limits, Options, end
+from ._cookies import with_changes
+from ._limits import Exchange, Limits, Options, check_version, end
+
+if TYPE_CHECKING:
+    from aiohttp import ClientHandlerType, ClientMiddlewareType
 
 __all__ = ["middleware"]
 
+_LOWEST_VERSION = "3.12.1"
 _LOOK = 0.002  # seconds between looks at how much of a body has come
 
 
@@ -34,6 +40,7 @@ def middleware(
     seconds. Time in line counts against the session's `total` timeout: set that to None, and use
     `sock_connect` and `sock_read`.
     """
+    check_version(aiohttp, _LOWEST_VERSION)
     limits = Limits("aiohttp", limiter, **options)
 
     async def limited(request: ClientRequest, handler: ClientHandlerType) -> Any:
@@ -61,6 +68,9 @@ class _AiohttpExchange(Exchange):
         self.request = request
         self.body = vars(request.body)["_value"] if isinstance(request.body, BytesPayload) else None
         self._handler = handler
+        self._parts = list(_parts_of(request.body))
+        # Its own `consumed` is false of a generator that a refusal has cut short.
+        self._rewind = Rewinder.of_bodies(vars(part).get("_value", part) for part in self._parts)
 
     async def send(self) -> tuple[Any, int]:
         response = await self._handler(self.request)
@@ -76,15 +86,16 @@ class _AiohttpExchange(Exchange):
         return _Seen(response, b"".join(getattr(content, "_buffer", ()))[:most])
 
     def rewind(self) -> bool:
-        body = self.request.body
-        parts = [part for part, _, _ in body] if isinstance(body, MultipartWriter) else [body]
-        return not any(part and part.consumed for part in parts)
+        return not any(part.consumed for part in self._parts) and self._rewind()
 
     async def discard(self, response: Any) -> None:
         if response.cookies:
-            jar = self.request.session.cookie_jar
+            jar, headers = self.request.session.cookie_jar, self.request.headers
+            before = _header_from(jar, response.url)
             jar.update_cookies(response.cookies, response.url)
-            self.request.update_cookies(jar.filter_cookies(response.url))
+            sent = headers.pop("Cookie", None)
+            if header := with_changes(sent, before, _header_from(jar, response.url)):
+                headers["Cookie"] = header
         response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
@@ -92,3 +103,15 @@ class _AiohttpExchange(Exchange):
             await end(call)
         else:  # That can only post the ending, which a normal exit waits for.
             response.connection.add_callback(call.abandon)
+
+
+def _parts_of(body: Any) -> Iterator[Any]:
+    if isinstance(body, MultipartWriter):
+        for part, _, _ in body:
+            yield from _parts_of(part)
+    elif body:
+        yield body
+
+
+def _header_from(jar: Any, url: object) -> str:
+    return "; ".join(f"{name}={each.coded_value}" for name, each in jar.filter_cookies(url).items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import weakref
 from contextvars import ContextVar
 from typing import Any, TypeVar, Unpack
@@ -12,12 +13,12 @@ from .._engine.call import Call, run_rest
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import FAILED, RETURNED
 from .._model.route import Route, route_to
-from ._limits import Limits, Options, already_limited
-from ._routes import credential_of
+from ._limits import Limits, Options, already_limited, check_version
 
 __all__ = ["attach"]
 
 _Client = TypeVar("_Client")
+_LOWEST_VERSION = "1.35.0"
 _MODEL = re.compile(r"/model/([^/]+)/")  # of Bedrock
 
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,20 +44,30 @@ def attach(
         )
     if client in _attached:
         raise already_limited()
-    hooks = _Hooks(Limits("botocore", limiter, **options))
-    events.register_first("before-send", hooks.before_send)
+    check_version(sys.modules["botocore"], _LOWEST_VERSION)
+    own, limits = vars(client), Limits("botocore", limiter, **options)
+    limits.expect(own["meta"].endpoint_url)
+    hooks = _Hooks(limits, vars(own["_request_signer"])["_credentials"])
+    # The signer hears this event next, so a wait leaves the signature fresh. Its own
+    # `before-sign` would not do: that is also sent for a presigned URL, which is no request.
+    service = own["meta"].service_model.service_id.hyphenize()
+    events.register_first(f"request-created.{service}", hooks.before_signing)
     events.register_first("response-received", hooks.after_reply)
     _attached.add(client)
     return client
 
 
 class _Hooks:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, credentials: Any) -> None:
         self._limits = limits
+        self._credentials = credentials
         self._attempt: ContextVar[Call | None] = ContextVar("throttle_attempt", default=None)
 
-    def before_send(self, request: Any, event_name: str, **_: Any) -> None:
-        call = self._limits.call_for(request, lambda: _route_for(request, event_name))
+    def before_signing(self, request: Any, event_name: str, **_: Any) -> None:
+        if unsigned := self._attempt.get():  # Signing it failed.
+            unsigned.abandon(may_wait=True)
+        prepared = request.prepare()
+        call = self._limits.call_for(prepared, lambda: self._route_for(prepared, event_name))
         weakref.finalize(request, call.abandon)  # An interrupt or a bad reply skips the other hook.
         try:
             call.start()
@@ -73,7 +84,7 @@ class _Hooks:
             finally:
                 call.abandon()
 
-
-def _route_for(request: Any, operation: str) -> Route:
-    model = _MODEL.search(request.url)
-    return route_to(f"/{operation}", context=f"{credential_of(request, '')} {model and model[1]}")
+    def _route_for(self, request: Any, operation: str) -> Route:
+        model = _MODEL.search(request.url)
+        signer = self._credentials and self._credentials.access_key
+        return route_to(f"/{operation}", context=f"{signer} {model and model[1]}")

@@ -10,6 +10,8 @@ from ._limits import Options
 
 __all__ = ["AsyncTransport", "Transport", "attach"]
 
+_LOWEST_VERSION = "0.25.1"
+
 _Client = TypeVar("_Client", bound=httpx.Client | httpx.AsyncClient)
 
 
@@ -23,13 +25,13 @@ class Transport(SyncLimited, httpx.BaseTransport):
     The client's `proxy=` and `mounts=` go round it.
     """
 
-    _library, _body = httpx, _Body
+    _library, _lowest_version, _body = httpx, _LOWEST_VERSION, _Body
 
 
 class AsyncTransport(AsyncLimited, httpx.AsyncBaseTransport):
     """The same as `Transport`, for `httpx.AsyncClient`."""
 
-    _library, _body = httpx, _Body
+    _library, _lowest_version, _body = httpx, _LOWEST_VERSION, _Body
 
 
 def attach(

@@ -10,6 +10,8 @@ from ._limits import Options
 
 __all__ = ["AsyncTransport", "Transport", "attach"]
 
+_LOWEST_VERSION = "2.0.0"
+
 _Client = TypeVar("_Client", bound=httpx2.Client | httpx2.AsyncClient)
 
 
@@ -23,13 +25,13 @@ class Transport(SyncLimited, httpx2.BaseTransport):
     The client's `proxy=` and `mounts=` go round it.
     """
 
-    _library, _body = httpx2, _Body
+    _library, _lowest_version, _body = httpx2, _LOWEST_VERSION, _Body
 
 
 class AsyncTransport(AsyncLimited, httpx2.AsyncBaseTransport):
     """The same as `Transport`, for `httpx2.AsyncClient`."""
 
-    _library, _body = httpx2, _Body
+    _library, _lowest_version, _body = httpx2, _LOWEST_VERSION, _Body
 
 
 def attach(

@@ -8,24 +8,30 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from http.cookiejar import CookieJar
+from socket import SHUT_RD
 from typing import Any, TypeVar, Unpack
 
+import requests
+import urllib3
 from requests import PreparedRequest, Response, Session
 from requests.adapters import BaseAdapter, HTTPAdapter
-from urllib3 import HTTPResponse
+from urllib3 import HTTPResponse, Retry
 
 from .._api.limiter import RateLimiter
-from .._api.rewinding import rewinder
+from .._api.rewinding import Rewinder
 from .._engine.call import OVER, Call
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, start_of
-from ._limits import Exchange, Limits, Options, already_limited, end, not_set_again, with_cookies
+from ._cookies import cookie_after, not_set_again
+from ._limits import Exchange, Limits, Options, already_limited, check_version, end
 
 __all__ = ["Adapter", "attach"]
 
 _Session = TypeVar("_Session", bound=Session)
 _CHUNK = 16_384
+_LOWEST_VERSIONS = {requests: "2.31.0", urllib3: "2.2.2"}
 
 
 def attach(
@@ -43,8 +49,9 @@ def attach(
         isinstance(each, Adapter) for each in adapters.values()
     ):
         raise already_limited()
-    client.adapters = _Adapters(Limits("requests", limiter, **options))
-    client.adapters.update(adapters)
+    limited = _Adapters(_limits_for(limiter, options))
+    limited.update(adapters)
+    client.adapters = limited
     return client
 
 
@@ -62,7 +69,7 @@ class Adapter(HTTPAdapter):
                 "max_retries would send requests that the limiter never sees: use retries="
             )
         ours = {name: options.pop(name) for name in Options.__annotations__ if name in options}
-        self._limits = Limits("requests", limiter, **ours)
+        self._limits = _limits_for(limiter, ours)
         super().__init__(**options)
 
     def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
@@ -70,14 +77,34 @@ class Adapter(HTTPAdapter):
         return _send(self._limits, request, partial(super().send, request, *args, **kwargs))
 
 
+def _limits_for(limiter: RateLimiter | None, options: Any) -> Limits:
+    for library, lowest in _LOWEST_VERSIONS.items():
+        check_version(library, lowest)
+    return Limits("requests", limiter, **options)
+
+
+def _check_retries(adapter: BaseAdapter) -> None:
+    """Refuse an adapter under which urllib3 repeats a request that the server has answered."""
+    retry = getattr(adapter, "max_retries", None)
+    if not isinstance(retry, Retry) or 0 in (retry.total, retry.status):
+        return
+    if retry.status_forcelist or (retry.total and retry.respect_retry_after_header):
+        raise LimiterRuleInvalidError(
+            "an adapter's max_retries would send requests that the limiter never sees: use "
+            "retries=, and for failed connections Retry(connect=3, read=0, status=0)"
+        )
+
+
 class _Around(BaseAdapter):
     """Limits a session's own adapter."""
 
     def __init__(self, inner: BaseAdapter, limits: Limits) -> None:
+        _check_retries(inner)
         self._inner = inner
         self._limits = limits
 
     def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
+        _check_retries(self._inner)  # It can be set at any time.
         response = _send(self._limits, request, partial(self._inner.send, request, *args, **kwargs))
         vars(response)["connection"] = self  # through which digest authentication sends again
         return response
@@ -132,8 +159,12 @@ class _Replay(io.RawIOBase):
     def close(self) -> None:
         super().close()
         if self.ahead.is_reading:  # Closing would wait for that.
-            with suppress(OSError, RuntimeError, ValueError):
-                self._raw.shutdown()
+            raw: Any = self._raw
+            with suppress(AttributeError, OSError, RuntimeError, ValueError):
+                # The first is new in urllib3 2.3.
+                raw.shutdown() if hasattr(raw, "shutdown") else raw.connection.sock.shutdown(
+                    SHUT_RD
+                )
         self._raw.close()
         self._raw.release_conn()
 
@@ -146,7 +177,7 @@ class _RequestsExchange(Exchange):
         self.body = request.body
         self._send = send
         self._cookies: list[str] = []
-        self._rewind = rewinder([request.body])
+        self._rewind = Rewinder.of_bodies([request.body])
 
     async def send(self) -> tuple[Any, int]:
         response = self._send()
@@ -169,14 +200,15 @@ class _RequestsExchange(Exchange):
         return seen
 
     def rewind(self) -> bool:
-        body = self.request.body
-        is_opaque = hasattr(body, "read") and not hasattr(body, "seek")
-        return not is_opaque and self._rewind()
+        return self._rewind()
 
     async def discard(self, response: Any) -> None:
-        headers, own = _headers_with_cookies(response), self.request.headers
+        headers, request = _headers_with_cookies(response), self.request
         if cookies := headers is not None and headers.get_all("Set-Cookie"):
-            self._cookies, own["Cookie"] = cookies, with_cookies(own.get("Cookie"), cookies)
+            self._cookies, sent = cookies, request.headers.pop("Cookie", None)
+            jar = vars(request)["_cookies"] or CookieJar()  # The session's and the request's own.
+            if header := cookie_after(jar, request.url, sent, cookies):
+                request.headers["Cookie"] = header
         response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
@@ -192,6 +224,12 @@ class _RequestsExchange(Exchange):
             finally:
                 run_to_end(end(call))
 
+        def as_its_reader(method: Callable[[Any], Any]) -> Any:
+            call.set_active(False)  # It may have been handed to another thread.
+            return method(raw())
+
+        every_read = "_error_catcher"  # which each way of reading a body goes through
+        setattr(self._raw, every_read, partial(as_its_reader, getattr(HTTPResponse, every_read)))
         # urllib3 gives the connection back when the body has been read, or the response is closed.
         for name in ("release_conn", "close"):
             setattr(self._raw, name, partial(then_end, getattr(type(self._raw), name)))

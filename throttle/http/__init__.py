@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from .._model.checks import MAX_COUNT, SECOND, Duration, duration
-from .._model.feedback import MOST_QUOTAS, Feedback, Quota, with_routing
+from .._model.checks import MAX_COUNT, MAX_DURATION, SECOND, Duration, duration
+from .._model.feedback import MOST_QUOTAS, Feedback, Quota, with_max_pause, with_routing
 from ._quotas import Report, reports_in
 from ._refusals import (
     asked_wait,
+    daily_quota_in,
     hinted_wait,
     is_doubtful,
     is_final,
@@ -14,9 +15,12 @@ from ._refusals import (
     is_refusal,
     is_too_large,
 )
+from ._repeats import is_safe_to_repeat as is_safe_to_repeat
 from ._replies import reply_in
 
 __all__ = ["feedback", "retry_after"]
+
+_LONGEST = MAX_DURATION / SECOND
 
 
 def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
@@ -29,9 +33,9 @@ def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
         outcome: A response or an exception from requests, httpx, httpx2, aiohttp, urllib,
             botocore, stripe or googleapiclient, or an error with a `.response`. A `Feedback` is
             returned as it is.
-        max_pause: The most seconds that any wait, reset or window is taken to be.
+        max_pause: The most seconds between probes, however long a wait or a reset is.
     """
-    longest = duration(max_pause, "max_pause") / SECOND
+    between_probes = duration(max_pause, "max_pause") / SECOND
     if isinstance(outcome, Feedback):
         return outcome
     reply = reply_in(outcome)
@@ -42,13 +46,16 @@ def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
     if reply.status >= 500 and not refused:
         return None
     usable = [each for each in reports if each.remaining is not None and each.limit != 0]
+    if daily := daily_quota_in(reply):
+        usable.append(daily)
     if len(usable) > MOST_QUOTAS:
         usable = sorted(usable, key=lambda each: each.remaining or 0)[:MOST_QUOTAS]
     wait = (asked_wait(reply) or hinted_wait(reply, reports)) if refused else None
-    quotas = [_quota(report, longest) for report in usable]
+    quotas = [_quota(report) for report in usable]
     partitions = {each.name: each.partition for each in usable if each.partition}
     doubtful = refused and is_doubtful(reply, reports)
-    said = Feedback(refused, min(wait, longest) if wait else None, quotas, doubtful)
+    said = Feedback(refused, min(wait, _LONGEST) if wait else None, quotas, doubtful)
+    said = with_max_pause(said, between_probes)
     return with_routing(said, refused and is_for_all_routes(reply), partitions)
 
 
@@ -83,14 +90,13 @@ def retry_after(
     return None if seconds is None else min(seconds, longest)
 
 
-def _quota(report: Report, longest: float) -> Quota:
+def _quota(report: Report) -> Quota:
     reset, window = report.reset_after, report.window
     return Quota(
         min(report.remaining or 0, MAX_COUNT),
-        None if reset is None else min(reset, longest),
+        None if reset is None else min(reset, _LONGEST),
         limit=report.limit and min(report.limit, MAX_COUNT),
-        # A window stands in for a missing reset, and so must not be longer than a pause then.
-        window=min(window, longest if reset is None else 366 * 86_400) if window else None,
+        window=min(window, _LONGEST) if window else None,
         unit=report.unit,
         name=report.name,
         refills=report.refills,

@@ -29,7 +29,7 @@ _SYNONYMS = {"max": "limit", "usage": "used", "bucket": "name", "resource": "nam
 _ITEM = re.compile(r'(?:"(?:[^"\\]|\\.)*+"?|[^,"])++')  # possessive, so that it never backtracks
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"?')
 _THROTTLE_STATUS = re.compile(r'"throttleStatus"\s*:\s*(\{[^{}]{0,500}\})')
-_PAIR = re.compile(r"\b([a-z]++)=([^;,\s]*)")
+_PAIR = re.compile(r'(?<![\w.*-])([a-z*][\w.*-]*+)=("[^"]*+"|[^;,\s]*)')
 
 
 @dataclass(slots=True)

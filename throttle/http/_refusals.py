@@ -2,107 +2,137 @@
 
 from __future__ import annotations
 
-import json
 import re
-from contextlib import suppress
 
+from .._model.calendar import Calendar
+from .._model.checks import DAY, SECOND
 from ._quotas import Report
 from ._replies import Reply
-from ._values import date_in, number_in
+from ._values import moment_in, number_in
+
+OVERLOADED = (503, 529)
 
 _SECONDARY_LIMIT_WAIT = 60.0  # seconds, as GitHub advises
+_GEMINI_ZONE = "America/Los_Angeles"  # whose midnight ends its daily quotas
 
-# Out of credit, over a monthly cap, no allowance at all, or a lock: no pace would help.
-_FINAL = re.compile(
-    r"insufficient_quota|enforced_spend_limit_reached|UsageCapExceeded|lock_timeout|\blimit: 0\b"
+# Codes, each matched whole.
+_LONGEST_CODE = 100
+_OUT_OF_CREDIT = re.compile(
+    r"insufficient_quota|enforced_spend_limit_reached|UsageCapExceeded|lock_timeout"
 )
-# The request is larger than the whole quota, or than gRPC allows a message to be.
-_TOO_LARGE = re.compile(r"Request too large|MAX_COST_EXCEEDED|message (?:\w+ ){0,2}larger than max")
 _THROTTLED = re.compile(
-    r"Throttl(?:ing|ed)(?:Exception)?\b|RequestLimitExceeded|TooManyRequestsException|SlowDown"
-    r"|ProvisionedThroughputExceeded|[rR]ateLimitExceeded|secondary rate limit"
-    r"|REQUEST_LIMIT_EXCEEDED|BandwidthLimitExceeded|PriorRequestNotComplete"
+    r"\w*Throttl(?:ing|ed)(?:Exception)?|(?:\w+\.)?RequestLimitExceeded|TooManyRequestsException"
+    r"|SlowDown|ProvisionedThroughputExceeded\w*|\w*[rR]ateLimitExceeded|REQUEST_LIMIT_EXCEEDED"
+    r"|BandwidthLimitExceeded|PriorRequestNotComplete|THROTTLED|RATE_LIMIT\w*"
 )
 # AWS says these of a rate, but also of a cap on resources or a conflict.
-_PERHAPS_THROTTLED = re.compile(r"\bLimitExceededException|TransactionInProgressException")
-_FOR_ALL_ROUTES = re.compile(r'"global":\s*true|secondary rate limit|REQUEST_LIMIT_EXCEEDED')
-_OVERLOADED = (503, 529)
+_PERHAPS_THROTTLED = re.compile(r"LimitExceededException|TransactionInProgressException")
+_PER_DAY = re.compile(r"\w+PerDay[\w-]*")  # Gemini's id of a quota
+
+# Messages.
+_NO_ALLOWANCE = re.compile(r", limit: 0(?:$|[,\n]|\.(?![0-9]))")
+_TOO_LARGE = re.compile(r"^Request too large|message (?:\w+ ){0,2}larger than max")
+_SECONDARY_LIMIT = re.compile(r"^You have exceeded a secondary rate limit")
+_ABOUT_LIMITS = re.compile(r"rate.?limit|too many|quota|throttl|retry later", re.IGNORECASE)
+
+_WAITS_IN_MILLISECONDS = (
+    "retry-after-ms",
+    "x-ms-retry-after-ms",
+    "x-amz-retry-after",
+    "grpc-retry-pushback-ms",
+)
+_IS_GLOBAL = re.compile(r'"global":\s*true')
 _RETRY_DELAY = re.compile(r'"retryDelay":\s*"([0-9.]{1,20})s"')
 
 
 def is_final(reply: Reply) -> bool:
-    """Say whether the reply is a refusal that is not about pace."""
-    return is_too_large(reply) or (reply.status >= 400 and bool(_FINAL.search(reply.body)))
+    """Say whether the reply is a refusal that no pace would help, such as "out of credit"."""
+    is_spent = _has_code(reply, _OUT_OF_CREDIT) or _has_message(reply, _NO_ALLOWANCE)
+    return is_too_large(reply) or (reply.status >= 400 and is_spent)
 
 
 def is_too_large(reply: Reply) -> bool:
-    """Say whether the request was refused for its size, so that no wait can help it."""
-    if reply.status == 200:
-        return _graphql_error(reply.body, "MAX_COST_EXCEEDED")
-    return reply.status >= 400 and bool(_TOO_LARGE.search(reply.body))
+    """Say whether the request is larger than the whole quota, or than a gRPC message may be."""
+    return "MAX_COST_EXCEEDED" in reply.errors.codes or _has_message(reply, _TOO_LARGE)
 
 
 def is_refusal(reply: Reply, reports: list[Report]) -> bool:
     """Say whether the call was, or may have been, turned away for coming too fast."""
     status = reply.status
-    if status == 429 or status in _OVERLOADED:
+    if status == 429 or status in OVERLOADED:
         return True
-    if status in (403, 418) and (asked_wait(reply) or any(r.remaining == 0 for r in reports)):
-        return True
+    if status in (403, 418):
+        has_other_cause = reply.errors.messages and not _has_message(reply, _ABOUT_LIMITS)
+        is_spent = any(report.remaining == 0 for report in reports)
+        if asked_wait(reply) or (is_spent and not has_other_cause):
+            return True
     if status in (400, 403, 409, 509):
-        return bool(
-            _THROTTLED.search(text := _error_text(reply)) or _PERHAPS_THROTTLED.search(text)
-        )
-    return status == 200 and _graphql_error(reply.body, "THROTTLED", "RATE_LIMIT")
+        return _says_throttled(reply) or _has_code(reply, _PERHAPS_THROTTLED)
+    return status == 200 and not reply.errors.has_data and _has_code(reply, _THROTTLED)
+
+
+def is_named_a_refusal(reply: Reply) -> bool:
+    """Say whether the reply itself says so, by a code, a message or a wait."""
+    return bool(_says_throttled(reply) or _has_message(reply, _ABOUT_LIMITS) or asked_wait(reply))
 
 
 def is_doubtful(reply: Reply, reports: list[Report]) -> bool:
     """Say whether a refusal may have another cause than pace."""
     if asked_wait(reply) or any(report.remaining == 0 for report in reports):
         return False
-    text = _error_text(reply)
-    may_be_other = reply.status in _OVERLOADED or _PERHAPS_THROTTLED.search(text)
-    return bool(may_be_other and not _THROTTLED.search(text))
+    may_be_other = reply.status in OVERLOADED or _has_code(reply, _PERHAPS_THROTTLED)
+    return may_be_other and not _says_throttled(reply)
+
+
+def daily_quota_in(reply: Reply) -> Report | None:
+    """Return the daily quota that a 429 from Gemini names. The wait that it asks for is wrong."""
+    if reply.status != 429 or not _has_code(reply, _PER_DAY):
+        return None
+    midnight = Calendar(_GEMINI_ZONE, DAY).boundary_after(int(reply.now * SECOND)) / SECOND
+    return Report(0, midnight - reply.now, window=DAY / SECOND, name="per-day")
 
 
 def is_for_all_routes(reply: Reply) -> bool:
     """Say whether a refusal says that it is."""
     said = (reply.first("x-ratelimit-global").lower(), reply.first("x-ratelimit-scope").lower())
-    return "true" in said or "global" in said or bool(_FOR_ALL_ROUTES.search(reply.body))
+    if "true" in said or "global" in said or _IS_GLOBAL.search(reply.body):
+        return True
+    return "REQUEST_LIMIT_EXCEEDED" in reply.errors.codes or _has_message(reply, _SECONDARY_LIMIT)
 
 
 def asked_wait(reply: Reply) -> float | None:
     """Return the seconds in Retry-After, or in one of its other spellings."""
-    for header in ("retry-after-ms", "x-amz-retry-after", "grpc-retry-pushback-ms"):
+    for header in _WAITS_IN_MILLISECONDS:
         if milliseconds := max(filter(None, map(number_in, reply.values(header))), default=0):
             return milliseconds / 1000
     waits = [number_in(value.partition(":")[0]) for value in reply.values("x-sentry-rate-limits")]
     for value in reply.values("retry-after"):
-        date = date_in(value)
-        waits.append(number_in(value) if date is None else max(0.0, date - reply.now))
+        moment = moment_in(value)
+        waits.append(number_in(value) if moment is None else max(0.0, moment - reply.now))
     return max((wait for wait in waits if wait is not None), default=None)
 
 
 def hinted_wait(reply: Reply, reports: list[Report]) -> float | None:
     """Return the wait that a refusal gives some other way, where no quota says it."""
+    if daily := daily_quota_in(reply):
+        return daily.reset_after
     if delay := _RETRY_DELAY.search(reply.body):
         return number_in(delay[1])
     if any(report.remaining == 0 for report in reports):
         return None
-    if "secondary rate limit" in reply.body:
+    if _has_message(reply, _SECONDARY_LIMIT):
         return _SECONDARY_LIMIT_WAIT
     return max((each.until_next_call() for each in reports if each.is_spent(True)), default=None)
 
 
-def _error_text(reply: Reply) -> str:
-    return f"{reply.first('x-amzn-errortype')} {reply.body}"
+def _says_throttled(reply: Reply) -> bool:
+    return _has_code(reply, _THROTTLED) or _has_message(reply, _SECONDARY_LIMIT)
 
 
-def _graphql_error(body: str, *codes: str) -> bool:
-    if any(f'"{code}' in body for code in codes):
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            parsed = json.loads(body)
-            error = parsed["errors"][0]
-            code = error.get("type") or error["extensions"]["code"]
-            return not parsed.get("data") and code.startswith(codes)
-    return False
+def _has_code(reply: Reply, pattern: re.Pattern[str]) -> bool:
+    codes = (code for code in reply.errors.codes if len(code) <= _LONGEST_CODE)
+    return any(map(pattern.fullmatch, codes))
+
+
+def _has_message(reply: Reply, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.search, reply.errors.messages))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
 import time
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from .._system.process import raise_if_from_signal
+from ._errors import Errors, errors_in
 from ._values import date_in
 
 _LONGEST_HEADER = 2048
@@ -19,6 +22,7 @@ LONGEST_BODY = 65_536
 _TAIL = 8192  # of a longer one, where GraphQL puts its quota
 
 _BODIES = ("_content", "_body", "content", "http_body", "text")
+_DEEPEST_HISTORY = 30  # redirects, which is more than clients follow
 _COMMA = re.compile(r"(?<!day)(?<!mon|tue|wed|thu|fri|sat|sun),", re.IGNORECASE)
 
 
@@ -56,15 +60,40 @@ class Reply:
         """The body, or the two ends of a long one. Looking never reads from the network."""
         if self._text is not None:
             return self._text[:LONGEST_BODY]
-        if isinstance(self._holder, dict):  # botocore's, which has been parsed
-            return str(self._holder.get("Error", ""))[:LONGEST_BODY]
+        if isinstance(self._holder, dict):  # botocore's
+            return _as_json(self._holder.get("Error", ""))
         found = getattr(self._holder, "__dict__", {})
         for body in (found.get(name) for name in _BODIES):
             if isinstance(body, (bytes, str)):
                 ends: Any = body[:LONGEST_BODY]
                 ends += body[max(LONGEST_BODY, len(body) - _TAIL) :]
                 return ends if isinstance(ends, str) else str(ends, "utf-8", "replace")
-        return ""
+        is_error = isinstance(self._holder, Exception)
+        return _as_json(_attribute(self._holder, "data") or "") if is_error else ""  # PyGithub's
+
+    @cached_property
+    def errors(self) -> Errors:
+        """The codes and the messages in it."""
+        errors = errors_in(self.body, is_success=self.status < 400)
+        if code := self.first("x-amzn-errortype"):
+            errors.codes.append(code.partition(":")[0].rpartition("#")[2])
+        return errors
+
+    @property
+    def method(self) -> str | None:
+        """That of its request, if the reply knows it."""
+        # As requests and httpx, aiohttp and urllib have it.
+        for path in ("request.method", "request_info.method", "_method", "fp._method"):
+            if isinstance(method := _attribute(self._holder, path), str):
+                return method.upper()
+        return None
+
+    @property
+    def history(self) -> list[Reply]:
+        """The redirects that led to it."""
+        found = _attribute(self._holder, "history")
+        earlier = found[:_DEEPEST_HISTORY] if isinstance(found, (list, tuple)) else ()
+        return [reply for each in earlier if (reply := reply_in(each))]
 
     @cached_property
     def is_cached(self) -> bool:
@@ -92,6 +121,18 @@ def reply_in(outcome: Any) -> Reply | None:
             if not isinstance(error, AttributeError):
                 raise_if_from_signal(error)
     return None
+
+
+def _attribute(holder: object, path: str) -> object:
+    try:
+        return attrgetter(path)(holder)
+    except (AttributeError, RuntimeError):  # httpx raises the latter for a reply with no request.
+        return None
+
+
+def _as_json(parsed: object) -> str:
+    """Return the text of a body that the client has parsed."""
+    return (parsed if isinstance(parsed, str) else json.dumps(parsed, default=str))[:LONGEST_BODY]
 
 
 def _from_grpc(error: Any) -> Reply | None:

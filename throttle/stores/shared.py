@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from .._model.checks import SECOND, Duration, duration
 from .._model.keys import digest_of
 from .._system.clock import ClockLike
+from .._system.process import preload
 from .base import Accounts, OnFailure, OnStoreError, Store
 from .letters import Driver
 from .link import Link
@@ -33,6 +34,7 @@ class SharedStore(Store):
         micros = duration(lease, "lease", least=1000)
         given = {**options, "timeout": seconds, "lease": micros / SECOND}
         defaults = {**self._defaults, "timeout": 1, "lease": 60}
+        preload("hashlib", "encodings.idna")
         self._target = target
         self._options: dict[str, Any] = {
             name: value for name, value in given.items() if value != defaults[name]

@@ -18,7 +18,7 @@ class Sandbox:
 
     def home_for(self, core: Core) -> Home | None:
         """Return an empty home on the sandbox's clock, unless the limiter has its own."""
-        store, mode, own_clock = core.storage
+        store, mode, own_clock, _ = core.storage
         if own_clock is not None:
             return None
         stand_in = store and self._stand_ins.setdefault(store, MemoryStore())

@@ -17,7 +17,7 @@ from ..._model.checks import SECOND
 from ..._model.errors import LimiterRuleInvalidError
 from ..._model.keys import check_hashable
 from ..._model.operations import PAID, Operation, Peek, Refusal, Reset, Take, Verdict
-from ..._system.clock import ClockLike, Timeline
+from ..._system.clock import ClockLike, Timeline, uptime_ns
 from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
 from ..base import Accounts, OnFailure, OnStoreError, Part, Store
@@ -100,10 +100,11 @@ class MemoryAccounts(Accounts, Guarded):
         self._sweep_at = self._next_period = self._newest = self._touched = _LONG_AGO
 
     def after_fork(self) -> None:
-        # The parent's calls will not end here, so their slots would never come free.
+        # The parent's calls will not end here, so their slots and holds would never come free.
         for _, record in self._records if self._has_accounts else ():
             if isinstance(record, Account):
                 record.slots = None
+                record.land_endless_holds(self._timeline.now())
 
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
         # The benchmark's targets need the tenth that each of two tricks here saves: the lock is
@@ -118,8 +119,8 @@ class MemoryAccounts(Accounts, Guarded):
             if meter is None or meter.rate is not rate:
                 meter = self._bare_meter(key, charges)
             if meter is not None:
-                read = time.perf_counter_ns
-                now = read() // 1000 if read is self._timeline.native else self._timeline.now()
+                is_real = time.perf_counter_ns is self._timeline.native
+                now = uptime_ns() // 1000 if is_real else self._timeline.now()
                 verdict: Verdict = PAID
                 if not meter.take(rate, now, charges.amount):
                     verdict = _refusal(meter, charges, now) if explain else _UNEXPLAINED
@@ -164,8 +165,8 @@ class MemoryAccounts(Accounts, Guarded):
         with self.lock:
             account = found = self._records.recent.get(key)
             if type(account) is _MemoryAccount:
-                read = time.perf_counter_ns
-                now = read() // 1000 if read is self._timeline.native else self._timeline.now()
+                is_real = time.perf_counter_ns is self._timeline.native
+                now = uptime_ns() // 1000 if is_real else self._timeline.now()
                 account.advance(now)
             elif _is_plain(operation, account):
                 return self.take(key, operation.charges)

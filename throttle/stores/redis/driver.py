@@ -164,6 +164,8 @@ class RedisDriver(Driver):
 
     def _explained(self, error: Exception) -> Exception:
         """Return a server's error, with the mend if it is one that is known."""
+        if "-READONLY " in str(error):  # Redis 6.2 wraps it in an error of the script's.
+            error = ReadOnlyError(str(error).partition("-READONLY ")[2])
         if isinstance(error, ReadOnlyError):
             self.reconnect()
         elif isinstance(error, (ClusterCrossSlotError, MovedError)) and not self.is_cluster:

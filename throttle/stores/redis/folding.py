@@ -24,7 +24,9 @@ def reply_to_send(reply: Reply) -> list[Any]:
     """Return what the script needs of a reply, and then all of it as text for the log."""
     born = reply.departure.born if reply.departure else False
     whole = json.dumps(reply, default=vars, separators=(",", ":"))
-    return [reply.scope, born, reply.outcome, reply.costs, reply.wait, is_telling(reply), whole]
+    left_at = reply.departure.at if reply.departure else False
+    basics = [reply.scope, born, reply.outcome, reply.costs, reply.wait]
+    return [*basics, is_telling(reply), whole, reply.max_pause, left_at]
 
 
 def folded(found: Mapping[str, Any]) -> Scope:

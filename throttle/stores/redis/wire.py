@@ -9,6 +9,7 @@ from typing import Any
 
 from redis import ResponseError
 
+from ..._ledger.scopes import add_report
 from ..._model.charges import Charges, Rate
 from ..._model.checks import SECOND
 from ..._model.operations import (
@@ -32,6 +33,7 @@ from ..._model.operations import (
 )
 from ..._system.clock import wall_micros
 from ..letters import BadRecord, Letter
+from .folding import first_gates, folded, publication, reply_to_send
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
@@ -78,8 +80,6 @@ class Request:
 
     def publish(self, to_fold: Sequence[Any]) -> None:
         """Fold the scopes that the script asks for, and have the results follow at once."""
-        from .folding import publication  # Only those who learn pay to load it.
-
         addresses = {self.keys[to.id]: to for letter in self.letters for to, _ in letter.parts}
         self.letters[-1].follow_ups = [
             Letter([(addresses[key], publication(number, scope))]) for key, number, scope in to_fold
@@ -119,12 +119,13 @@ class Request:
         numbers = number, take.call_id, take.hold, take.max_in_flight, _BOOLS[take.refundable]
         if standing is PASSING_BY and not (take.rules_age or charges.learns):
             return b"%d,%d,%d,%d,%b" % numbers  # The script has defaults for the rest.
-        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%b,[%b]" % (
+        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%b,[%b],%b" % (
             *(*numbers, _BOOLS[take.reports], take.rules_age),
             *(standing.role, standing.priority, standing.waited),
             _encode(standing.ahead).encode() if standing.ahead else b"false",
             *(standing.slots_ahead, _BOOLS[take.is_patient]),
             b",".join([b"%d" % scope for scope in take.scopes]),
+            _BOOLS[take.waits_for_ever],
         )
 
     def encoded(self, charges: Charges, now: int | None, hold: int) -> bytes:
@@ -135,8 +136,6 @@ class Request:
         ]
         learns: object = False
         if charges.learns:
-            from .folding import first_gates
-
             learns = first_gates()
         return _encode([charges.costs, charges.exempt, learns, items]).encode()
 
@@ -187,8 +186,6 @@ def _or_false(value: object) -> object:
 
 
 def _replies(replies: Sequence[Reply]) -> list[Any]:
-    from .folding import reply_to_send
-
     return [*map(reply_to_send, replies)]
 
 
@@ -216,9 +213,6 @@ def _answer(operation: Operation, answer: Any) -> Any:
         refusal = _refusal(operation.take.charges, *refusal) if refusal else None
         snapshot = Snapshot(refusal, usage, in_flight, paused_for, meters)
         if scopes:
-            from ..._ledger.scopes import add_report
-            from .folding import folded
-
             add_report(snapshot, [*map(folded, scopes)], operation, now)
         return snapshot
     return answer or {} if type(operation) is Note else answer

@@ -32,6 +32,7 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _FORMAT = "throttle format 1"
+_TABLES = (*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'")
 # to_regclass alone sees a table made since the statement began, whose comment is not yet visible.
 _LOOK = """SELECT obj_description(oid, 'pg_class')
     FROM to_regclass(?) AS found JOIN pg_class ON oid = found"""
@@ -192,9 +193,23 @@ class PostgresDriver(SqlDriver):
         self._idle.append(connection)
 
     def _prepare(self, sql: PostgresTransaction) -> None:
-        """Make the tables, unless they are there."""
+        """Make the tables, unless they are there, or else say how."""
+        try:
+            self._make_tables(sql)
+        except (psycopg.errors.InsufficientPrivilege, psycopg.errors.InvalidSchemaName) as error:
+            schema = self._table.rpartition(".")[0]
+            statements = [
+                *([f'CREATE SCHEMA IF NOT EXISTS "{schema}"'] if schema else []),
+                *_TABLES,
+                *([f'GRANT USAGE ON SCHEMA "{schema}" TO <this role>'] if schema else []),
+                "GRANT SELECT, INSERT, UPDATE, DELETE ON {t}, {parts} TO <this role>",
+            ]
+            script = "".join(f"\n{spelt(each, self._table)};" for each in statements)
+            mend = f"Have a role that may create tables run:{script}"
+            raise type(error)(f"{error.diag.message_primary}. {mend}") from error
+
+    def _make_tables(self, sql: PostgresTransaction) -> None:
         name = [spelt("{t}", self._table)]
-        schema = [*SCHEMA, f"COMMENT ON TABLE {{t}} IS '{_FORMAT}'"]
         if not (found := sql.read(_LOOK, name)):
             if not self.may_create:
                 raise psycopg.ProgrammingError(
@@ -203,21 +218,12 @@ class PostgresDriver(SqlDriver):
             sql.write("BEGIN ISOLATION LEVEL READ COMMITTED", [()])
             sql.write("SELECT pg_advisory_xact_lock(?::bigint)", [(crc32(name[0].encode()),)])
             try:
-                for statement in [*schema, "COMMIT"]:
+                for statement in [*_TABLES, "COMMIT"]:
                     sql.write(statement, [()])
                 sql.send()
             except psycopg.errors.DuplicateTable:  # Another process was first.
                 sql.write("ROLLBACK", [()])
                 sql.send()
-            except (
-                psycopg.errors.InsufficientPrivilege,
-                psycopg.errors.InvalidSchemaName,
-            ) as error:
-                grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON {t}, {parts} TO <this role>"
-                script = "".join(f"\n{spelt(each, self._table)};" for each in [*schema, grant])
-                reason = error.diag.message_primary
-                mend = f"Have a role that may create tables run:{script}"
-                raise type(error)(f"{reason}. {mend}") from error
             found = sql.read(_LOOK, name)
         if (comment := found[0][0] if found else None) != _FORMAT:
             is_newer = str(comment).startswith("throttle format")

@@ -54,7 +54,7 @@ class SQLiteStore(SharedStore):
         if text in ("", ":memory:") or "\0" in text or "://" in text:
             shown = "a URL" if "://" in text else repr(path)
             raise LimiterRuleInvalidError(f"path is {shown}: use a file's, such as 'limits.db'")
-        self._path = os.path.abspath(os.path.expanduser(text))
+        self._path = os.path.realpath(os.path.expanduser(text))  # SQLite's log is beside that.
         super().__init__(self._path, repr(self._path), timeout, lease)
 
     def _new_driver(self, timeout: float, lease: int) -> Driver:

@@ -57,6 +57,7 @@ local function take_in(part)
     slots_ahead = part[15] or 0,
     is_patient = part[16],
     scopes = part[17] or ONLY_THE_KEY,
+    waits_for_ever = part[18],
   }
 end
 

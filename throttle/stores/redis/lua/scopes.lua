@@ -6,6 +6,7 @@
 function builders.scopes()
   local scopes, timers, allowance = {}, use.timers, use.allowance
   local WHOLE_KEY, ACCEPTED, REFUSED, IDLE, MOST_SCOPES, MOST_REPORTED = 1, 0, 1, 3600, 1024, 16
+  local MAX_PAUSE, PROBE_GROWTH, LONGEST_PROBE_GAP = 3600, 4, 86400
   local LONGEST_LOG = 32 -- entries, after which any process is asked to fold them
   local FOLD_WITHIN = 1 -- seconds, after which the process that had a reply is taken for dead
 
@@ -91,9 +92,16 @@ function builders.scopes()
       wait, cause = floor((cautious_due - at) * 1e6 + 0.5), 'caution'
     end
     if wait <= 0 then return nil end
+    local max_pause, probe_in = scope.max_pause or MAX_PAUSE, 0
+    local gap = min(PROBE_GROWTH * (scope.active_at - (scope.accepted_at or 0)), LONGEST_PROBE_GAP)
+    local probe_at = scope.active_at + max(max_pause, take.waits_for_ever and 0 or gap)
+    if take.reports and probe_at < due then
+      probe_in = floor((probe_at - at) * 1e6 + 0.5)
+      if probe_in <= 0 then return nil end
+    end
     if first and at >= first + FOLD_WITHIN then ask_to_fold(number, scope) end
     local is_open = cause ~= 'retry_after' and (first or allowance.flying(scope.gates, at) > 0)
-    local recheck, route = first and FOLD_WITHIN * 1e6 or 0, number == WHOLE_KEY and 0 or number
+    local recheck, route = first and FOLD_WITHIN * 1e6 or probe_in, number == WHOLE_KEY and 0 or number
     return { min(wait, MAX_WAIT), 0, is_open and RUNNING_CALLS or TIME, recheck, cause, name, route, 0 }
   end
 
@@ -124,16 +132,25 @@ function builders.scopes()
   end
 
   -- A reply is {scope, when that was born or false, outcome, costs, wait, whether it is worth a new
-  -- scope, all of it as JSON}.
+  -- scope, all of it as JSON, max_pause, when it left or false}.
   function scopes.hear(replies)
     for _, reply in ipairs(replies) do
-      local number, born, outcome, costs, wait, is_telling, text = unpack(reply)
+      local number, born, outcome, costs, wait, is_telling, text, max_pause, left_at = unpack(reply)
       local scope = find(number) or (is_telling and new(now, {}))
       if scope and (not born or born == scope.born) then
         local at = time_of(scope)
         local left = not born and depart(number, scope, at, costs, true)
         scope.active_at, scope.accepted = at, scope.accepted + (outcome == ACCEPTED and 1 or 0)
-        if wait > 0 then scope.blocked_until = max(scope.blocked_until, at + wait) end
+        scope.max_pause = max_pause
+        if outcome == ACCEPTED then
+          scope.accepted_at = at
+          if (scope.blocked_at or 0) + max_pause <= (left_at or at) + 1e-6 then
+            scope.blocked_until = min(scope.blocked_until, at)
+          end
+        end
+        if wait > 0 and at + wait > scope.blocked_until then
+          scope.blocked_at, scope.blocked_until = at, at + wait
+        end
         table.insert(scope.log, { 'heard', at, scope.sent, text, left, outcome == REFUSED })
         ask_to_fold(number, scope)
         keep(number, scope)

@@ -1,0 +1,98 @@
+"""The keys of a limiter that a client uses with its default key, a host and a port."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+
+from .._model.errors import LimiterRuleInvalidError
+
+Host = tuple[str, int]
+
+_SPELLING = re.compile(r"(?:(https?)://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?/?")
+_USUAL_PORTS = {"https": 443, "http": 80}
+_MOST_HOSTS = 10_000  # that are remembered. The rest are still found on the usual ports.
+
+
+class Hosts:
+    """Finds the key that a user means, and refuses calls that would have a second quota."""
+
+    def __init__(self) -> None:
+        self.is_in_use = False  # by a client
+        self.has_keyless_calls = False
+        self._has_requests = False
+        self._ports: dict[str, tuple[int, ...]] = {}
+
+    def add(self, key: Host) -> None:
+        """Remember a host."""
+        host, port = key
+        if port not in (ports := self._ports.get(host, ())):
+            if len(self._ports) >= _MOST_HOSTS:
+                self._ports = dict([*self._ports.items()][_MOST_HOSTS // 2 :])
+            self._ports[host] = (*ports, port)
+
+    def note_request(self, key: Host, name: str | None) -> None:
+        """Note that a client is about to spend a host's quota."""
+        if self.has_keyless_calls:
+            raise _mixed_use(name)
+        self._has_requests = True
+        self.add(key)
+
+    def note_keyless_call(self, name: str | None) -> None:
+        """Note that a call with no key is about to spend."""
+        if self._has_requests:
+            raise _mixed_use(name)
+        self.has_keyless_calls = True
+
+    def key_to_spend(self, key: Hashable) -> Hashable:
+        """Return a call's key, or the host in use that it names."""
+        meant = self.keys_meant_by(key) if isinstance(key, str) else []
+        is_known = len(meant) == 1 and isinstance(meant[0], tuple) and meant[0][0] in self._ports
+        return meant[0] if is_known else key
+
+    def key_to_show(self, key: Hashable) -> Hashable:
+        """Return the one key that a query is about."""
+        first, *others = self.keys_meant_by(key)
+        if others and isinstance(first, tuple) and first[0] in self._ports:
+            raise _several_hosts()
+        return first
+
+    def keys_meant_by(self, key: Hashable) -> list[Hashable]:
+        """Return the keys that None, "host" or "host:port" may stand for, the likeliest first."""
+        if key is None and self._ports and not self.has_keyless_calls:
+            (host, ports), *others = [*self._ports.items()]
+            if others or len(ports) > 1:
+                raise _several_hosts()
+            return [(host, ports[0])]
+        found = _SPELLING.fullmatch(key.strip().lower()) if isinstance(key, str) else None
+        if found is None:
+            return [key]
+        scheme, host, port = found[1], found[2].strip("[]"), found[3]
+        if scheme or port:
+            return [(host, int(port or _USUAL_PORTS[scheme]))]
+        if host in self._ports:
+            return [(host, each) for each in self._ports[host]]
+        guesses: list[Hashable] = [(host, each) for each in _USUAL_PORTS.values()]
+        return [*guesses, key] if "." in host else [key, *guesses]
+
+    def keys_to_pause(self, key: Hashable) -> list[Hashable]:
+        """Do as `keys_meant_by`, but refuse a pause that would stop nothing."""
+        if key is None and not (self._ports or self.has_keyless_calls):
+            raise LimiterRuleInvalidError(
+                "this limiter's keys are hosts, and it has none yet: name one, or use pause_all"
+            )
+        return self.keys_meant_by(key)
+
+
+def _several_hosts() -> LimiterRuleInvalidError:
+    return LimiterRuleInvalidError(
+        "this limiter has a quota for each of several hosts or ports: give the key as 'host:port'"
+    )
+
+
+def _mixed_use(name: str | None) -> LimiterRuleInvalidError:
+    return LimiterRuleInvalidError(
+        f"{f'limiter {name!r}' if name else 'this limiter'} is used by a client, whose key is the "
+        "host, and by calls with no key, so each would have the whole quota: pass key=None to "
+        "attach, or give both the same key="
+    )
