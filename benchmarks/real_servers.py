@@ -131,10 +131,10 @@ def real_servers():
             f"Flask-Limiter, {each}": (partial(flask, strategy=each), quota, 85, 0.3)
             for each in ("fixed-window", "moving-window", "sliding-window-counter")
         } | {
-            "nginx with a burst": (partial(run, nginx, NGINX, burst=burst), quota + 20, 75, 2),
-            "HAProxy": (partial(run, haproxy, HAPROXY), quota, 75, 2),
+            "nginx with a burst": (partial(run, nginx, NGINX, burst=burst), quota + 20, 80, 4),
+            "HAProxy": (partial(run, haproxy, HAPROXY), quota, 80, 4),
             "nginx with no burst": (partial(run, nginx, NGINX, burst=""), quota, 65, 3),
-            "nginx with limit_conn": (partial(with_slow_backend, run, nginx), quota, 80, 3),
+            "nginx with limit_conn": (partial(with_slow_backend, run, nginx), quota, 80, 4),
         }
         with ThreadPoolExecutor(4) as pool:  # They wait nearly all the time.
             results = pool.map(lambda case: case[0](), cases.values())

@@ -6,14 +6,11 @@ from functools import partial
 
 import httpx
 
-from throttle import Feedback, Quota
-from throttle._learning.routes import Routes
-from throttle._model.route import route_to
+from throttle import Feedback, Quota, RateLimiter
 from throttle.clients.httpx import attach
 from timing import race, repeating, show, target
 
-PATHS = 1_000_000
-TRACED = 50_000  # the last of them, which replace all that the table had
+PATHS = 20_000
 
 
 def client_with(**options):
@@ -30,12 +27,14 @@ def posting(body, **options):
 
 
 def table_size():
-    table, said = Routes(), Feedback(quotas=[Quota(1, 60, name="core")])
+    limiter, said = (
+        RateLimiter(learn=lambda said: said),
+        Feedback(quotas=[Quota(PATHS, 60, name="core")]),
+    )
+    tracemalloc.start()
     for number in range(PATHS):
-        if number == PATHS - TRACED:
-            tracemalloc.start()
-        word = "".join(chr(ord("g") + int(digit)) for digit in str(number))  # so that it is no id
-        table.learn("key", route_to(f"http://host.test/{word}/all", "GET", ""), said.quotas, said)
+        with limiter.permit(route=f"http://host.test/page{number}/all", mode="raise") as permit:
+            permit.observe(said)
     _, most = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return most
@@ -43,7 +42,7 @@ def table_size():
 
 def routes():
     print()
-    target("the MB of a table that has seen a million paths", table_size() / 1e6, at_most=5)
+    target("the MB of a key that has seen 20,000 paths", table_size() / 1e6, at_most=5)
     bodies = {"small": {"model": "one"}, "5 MB": {"messages": ["word"] * 600_000, "model": "one"}}
     for size, body in bodies.items():
         contenders = {

@@ -47,6 +47,7 @@ BENCHMARKS = {
     "processes": fleet.sqlite_processes,
     "lines": waiting.lines,
     "simulation": learning.simulation,
+    "untidy": learning.untidy_hosts,
     "servers": real_servers.real_servers,
     "learners": real_servers.distant_learners,
     "replies": learning.slowest_reply,

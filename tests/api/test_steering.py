@@ -117,7 +117,11 @@ def hear(limiter, *said):
             "the vendor's quota co-re-" + "x" * 26,
         ),
         (
-            lambda limiter: hear(limiter, *[Feedback()] * 9, Feedback(True)),
+            lambda limiter: hear(limiter, *[Feedback()] * 9, *[Feedback(True)] * 2),
+            "backing off after a refusal",
+        ),
+        (
+            lambda limiter: hear(limiter, *[Feedback()] * 3, *[Feedback(True)] * 2, Feedback()),
             "a pace learned from refusals",
         ),
     ],

@@ -164,7 +164,7 @@ def test_with_no_options_it_learns_each_host_and_repeats_a_refusal(connect, serv
     assert [each.body for each in first.requests] == [b"data"] * 2
     assert client.fetch(second.url) == (200, b"fine")
     with pytest.raises(RateLimitExceeded) as refused:
-        client.fetch(first.url)
+        client.fetch(first.url, "POST", b"data")
     assert refused.value.key == ("127.0.0.1", first.server_port)
 
 

@@ -67,10 +67,10 @@ def test_a_process_that_dies_before_it_publishes_stalls_nobody(redis_server, nam
     script = """
         import os, sys
         from throttle import Feedback, Quota, RateLimiter
-        from throttle.stores.redis import folding
+        from throttle._learning import replay
         limiter = RateLimiter(learn=lambda said: said, name=sys.argv[1], store=sys.argv[2])
         with limiter.permit() as permit:
-            folding.Publish = lambda *_, **__: os._exit(0)
+            replay.Learn = lambda *_, **__: os._exit(0)
             permit.observe(Feedback(quotas=[Quota(5, 600, limit=6)]))
         sys.exit(1)
     """

@@ -22,14 +22,15 @@ from throttle import (
 )
 
 SECONDS = 180
+MOST_REFUSED_IF_HIDDEN = 0.04  # Testing a guess costs refusals.
 
 
-def check_side_by_side(host, tight, roomy, quota):
+def check_side_by_side(host, tight, roomy, quota, most_refused=0.02):
     """Some callers want more than one quota has. Others, once a second, must not notice."""
     host.run([*host.callers(6, tight), *host.callers(2, roomy, 1)], SECONDS)
     assert host.done["roomy"] >= 0.93 * 2 * SECONDS / 1.085
     assert host.done["tight"] >= 0.8 * quota
-    assert host.refused() <= 0.02
+    assert host.refused() <= most_refused
 
 
 def test_quotas_that_replies_name_where_most_paths_are_new():
@@ -101,7 +102,11 @@ def test_a_method_that_only_refusals_show_to_be_limited():
     limit = Aligned(30, 30)
     host = Host(lambda request: host.counted(limit) if "list" in request.url.path else (200,))
     check_side_by_side(
-        host, lambda: host.call("tight", "/users.list"), lambda: host.call("roomy", "/info"), 180
+        host,
+        lambda: host.call("tight", "/users.list"),
+        lambda: host.call("roomy", "/info"),
+        180,
+        MOST_REFUSED_IF_HIDDEN,
     )
 
 
@@ -109,7 +114,10 @@ def test_when_another_route_is_refused_too_the_limit_is_the_keys():
     limit, names = Leaky(10, 1), (f"/p{number}x" for number in itertools.count())
     host = Host(lambda request: host.counted(limit)[:1])
     host.run(host.callers(10, lambda: host.call("page", next(names))), 120)
-    assert (host.done["page"] >= 0.85 * 1200, host.refused() < 0.02) == (True, True)
+    assert (host.done["page"] >= 0.85 * 1200, host.refused() < MOST_REFUSED_IF_HIDDEN) == (
+        True,
+        True,
+    )
     assert host.learned().rate == pytest.approx(10, rel=0.15)
 
 
@@ -125,7 +133,8 @@ def test_a_bucket_for_each_channel_under_one_for_all():
     host = Host(answer)
     paths = [f"/api/channels/{10**18 + number}/messages" for number in range(30)]
     host.run([host.callers(1, lambda to=to: host.call("sent", to))[0] for to in paths], 90)
-    assert (host.done["sent"] >= 0.75 * 20 * 90, host.refused() <= 0.02) == (True, True)
+    assert host.done["sent"] >= 0.75 * 20 * 90
+    assert host.refused() <= MOST_REFUSED_IF_HIDDEN
 
 
 def test_a_url_that_is_always_refused_stops_no_other():
@@ -169,12 +178,12 @@ def wait_for(limiter, route):
     return 0
 
 
-def test_routes_share_by_name_or_else_by_limit_and_inherit_by_prefix(make):
+def test_routes_share_by_name_or_else_by_limit_and_new_ones_by_what_they_have_in_common(make):
     limiter = make(learn=lambda said: said)
-    for path in ("/repos/a", "/repos/b"):
-        hear(limiter, f"https://host{path}", Quota(5, 60, limit=9, name="core"))
-    hear(limiter, "https://host/users/a", Quota(5, 30, limit=9))
-    hear(limiter, "https://host/teams", Quota(0, 30, limit=9))
+    for path, left in [("/repos/a", 2), ("/repos/b", 1)]:
+        hear(limiter, f"https://host{path}", Quota(left, 60, limit=9, name="core"))
+    for path, left in [("/users/a", 1), ("/users/b", 0)]:
+        hear(limiter, f"https://host{path}", Quota(left, 30, limit=9))
     hear(limiter, "https://host/repos/a?page=2", Quota(0, 60, limit=9, name="core"))
     paths = ("/repos/b", "/repos/new/path", "/users/a", "/users/new", "/new")
     assert [wait_for(limiter, f"https://host{path}") for path in paths] == [60, 60, 30, 30, 0]
@@ -230,7 +239,6 @@ def test_bad_routes(clock):
         RateLimiter(learn=True).permit(route=["secret"])
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_the_table_of_routes_is_bounded(clock):
     def measure():

@@ -13,7 +13,6 @@ from .._engine.terms import Terms
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import PAID, Refusal
-from .._model.route import route_of
 from .limiter import RateLimiter, core_of
 from .repeats import prepare_repeat
 from .rewinding import Rewinder
@@ -125,9 +124,8 @@ class Decoration:
         tier, priority = self._tier and self._tier(instance, args, kwargs), self._priority
         if callable(priority):
             priority = priority_of(priority(instance, args, kwargs))
-        call = Call(levels_of(core, key, cost, tier), cost, priority, self.terms)
-        if self._route:
-            call.route = route_of(self._route(instance, args, kwargs))
+        route = self._route and self._route(instance, args, kwargs)
+        call = Call(levels_of(core, key, cost, tier, route=route), cost, priority, self.terms)
         if self.terms.retries:
             rewind = Rewinder.of_arguments(instance, (*args, *kwargs.values()))
             call.prepare_repeat = partial(prepare_repeat, rewind, None)
@@ -136,7 +134,7 @@ class Decoration:
 
 def check_retries(terms: Terms, core: Core) -> None:
     """Refuse retries where nothing would recognise a refusal."""
-    if terms.retries and not any(each.policy.reader for each in core.chain()):
+    if terms.retries and not any(each.policy.learning for each in core.chain()):
         raise LimiterRuleInvalidError(
             f"retries={terms.retries} needs a limiter that can tell a refusal: pass learn=True"
         )

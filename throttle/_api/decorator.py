@@ -142,7 +142,7 @@ def rate_limited(
     if (
         model is not None
         and route is not None
-        and not any(c.policy.reader for c in core_of(model).chain())
+        and not any(c.policy.learning for c in core_of(model).chain())
     ):
         raise LimiterRuleInvalidError(
             "route= is for a limiter that learns: pass learn=True, or use key="

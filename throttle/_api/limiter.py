@@ -31,14 +31,13 @@ from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.operations import PAID, Operation, Pause, Refusal, Reset
 from .._model.results import Allowed, Decision, Rejected, Status
-from .._model.route import route_of
 from .._model.rule import Algorithm, Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
 from ..stores.base import OnStoreError, Part, Store, is_shared
 from ..stores.memory.accounts import MemoryAccounts
 from ..stores.record import OVERRIDE, PAUSE, Order
-from .options import check_parent, reader_from, rules_from, spelt_out, storage_from
+from .options import check_parent, learning_from, rules_from, spelt_out, storage_from
 from .permit import Permit
 
 _ALLOWED = Allowed()
@@ -98,7 +97,7 @@ class RateLimiter:
             raise LimiterRuleInvalidError(
                 "tier_of was given without tiers: drop it, or pass tiers="
             )
-        policy = Policy(rules, tiers, tier_of, rules_of, max_in_flight, reader_from(learn))
+        policy = Policy(rules, tiers, tier_of, rules_of, max_in_flight, learning_from(learn))
         if policy.is_empty and within is None:
             raise LimiterRuleInvalidError(
                 "there is no limit: pass a count and a window, text such as '10/minute', rules=, "
@@ -185,8 +184,8 @@ class RateLimiter:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
         terms = Terms(mode, max_wait, hold)
         terms.refundable, terms.is_estimate = True, cost != 1
-        levels = levels_of(self._core, key, cost, tier)
-        return Permit(levels, cost, priority_of(priority), terms, route_of(route))
+        levels = levels_of(self._core, key, cost, tier, route=route)
+        return Permit(levels, cost, priority_of(priority), terms)
 
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
         """Return how many requests the key has left now, under the tightest rule of any level."""
@@ -276,6 +275,7 @@ class RateLimiter:
         home = self._core.home
         home.accounts.reset_all()
         lines.wake_all(home.lines)
+        home.traffic.end_backoffs()
 
     def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
         """Replace the rules or tiers, for waiting calls too. Usage in the same window stays."""
@@ -335,6 +335,8 @@ class RateLimiter:
         for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:
             wake = partial(lines.wake, home.lines, each)
             await home.accounts.run([Part(home.accounts, each, operation)], is_async, wake)
+            if not (isinstance(operation, Pause) and operation.length):
+                home.traffic.end_backoffs(each)
 
     def _allow_at(self, key: Hashable, timestamp: int) -> bool:
         core, accounts = self._core, self._core.accounts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib import import_module
 from reprlib import repr as brief
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from .._engine.core import Core
 from .._engine.home import Storage
@@ -18,6 +18,9 @@ from .._system.clock import ClockLike, reader_of
 from .._system.process import preload
 from ..stores.base import OnStoreError, Store, is_shared
 from ..stores.urls import store_from
+
+if TYPE_CHECKING:
+    from .._learning.calls import Learning
 
 _MOST_PARENTS = 32  # A call locks every level at once, and stores have room for only so many.
 
@@ -59,18 +62,18 @@ def rules_from(
     return given_rules  # type: ignore[return-value]
 
 
-def reader_from(learn: bool | Reader | None) -> Reader | None:
-    """Return the function that reads replies, if the limiter learns."""
+def learning_from(learn: bool | Reader | None) -> Learning | None:
+    """Return the limiter's way to learn, if it has one."""
     if learn is False or learn is None:
         return None
     http_reader = _http_reader()
-    preload("throttle._ledger.scopes", "throttle._learning.routes", "hashlib")
-    if learn is True:
-        return http_reader
-    if not callable(learn):
+    if learn is not True and not callable(learn):
         raise LimiterRuleInvalidError(f"learn is {brief(learn)}: use True, or a function")
-    check_callback(learn, "learn")
-    return learn
+    from .._learning.calls import Learning  # Only those who learn pay to load it.
+
+    preload("throttle._learning.scopes")
+    check_callback(reader := http_reader if learn is True else learn, "learn")
+    return Learning(reader)
 
 
 def _http_reader() -> Reader:
@@ -121,7 +124,7 @@ def check_parent(parent: Core, name: str | None, storage: Storage, own: Core | N
 
 def spelt_out(policy: Policy, storage: Storage) -> dict[str, Any]:
     """Return the keywords that would make such a limiter, without those at their defaults."""
-    reader = policy.reader
+    reader = policy.learning and policy.learning.reader
     options = {
         "rules": list(policy.untiered.rules),
         "tiers": {name: list(tier.rules) for name, tier in policy.tiers.items()},

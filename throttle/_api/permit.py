@@ -13,7 +13,6 @@ from .._engine.level import Level
 from .._engine.terms import Terms
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
-from .._model.route import Route
 
 
 class _GuardedExit:
@@ -39,13 +38,10 @@ class _GuardedExit:
 class Permit:
     """One call's admission, for one `with` or `async with`. `RateLimiter.permit` makes it."""
 
-    __slots__ = ("_request", "_route", "_call", "_guarded", "_is_granted")
+    __slots__ = ("_request", "_call", "_guarded", "_is_granted")
 
-    def __init__(
-        self, levels: list[Level], cost: Cost, priority: int, terms: Terms, route: Route | None
-    ) -> None:
+    def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
         self._request = (levels, cost, priority, terms)
-        self._route = route
         self._call: Call | None = None
         self._is_granted = False
         self._guarded: list[Any] = []  # a weak reference to the block's exit, and then the call
@@ -61,7 +57,7 @@ class Permit:
     def observe(self, outcome: object) -> None:
         """Have a learning limiter read a response or an exception, as the decorator would."""
         call = self._granted("observe")
-        if not any(level.policy.reader for level in call.levels):
+        if not any(level.policy.learning for level in call.levels):
             raise ThrottleError("this limiter does not learn: give it learn=True, or drop observe")
         call.observe(outcome)
 
@@ -122,7 +118,6 @@ class Permit:
         for level in self._request[0]:
             level.follow_home()
         self._call = Call(*self._request)
-        self._call.route = self._route
         if self._guarded and self._guarded[0]():
             self._guarded.append(self._call)
         return self._call

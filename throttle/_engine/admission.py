@@ -15,7 +15,6 @@ from .._model.operations import (
     PASSES_BY,
     PASSING_BY,
     SKIPS,
-    TIME,
     Peek,
     Receipt,
     Refusal,
@@ -24,14 +23,12 @@ from .._model.operations import (
     Take,
     undoing,
 )
-from .._model.route import Route
 from .._system.process import process
 from .._system.sleepers import running_loop
 from ..stores.base import Part, in_groups
 from .level import Level, stops_of
 from .line import lines
-from .places import Line, Stop
-from .replies import find_scopes
+from .places import Line
 from .terms import QUERY, Terms
 from .watchdog import patrol
 
@@ -44,17 +41,14 @@ class Admission:
     """One call's request.
 
     After a refusal, `stopped_at` is the lowest level that refused, where the call would wait, and
-    `blamed` is the one with the longest wait. `rests_until` keeps back a call that the vendor
-    refuses through its own fault.
+    `blamed` is the one with the longest wait.
     """
 
     # Most calls leave these as they are, and so need not set them.
     is_async = False
-    route: Route | None = None
     stopped_at = blamed = 0
     waited_for_vendor = 0
     refusal: Refusal | None = None  # that of `blamed`
-    rests_until: int | None = None
 
     def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
         self.levels = levels
@@ -72,16 +66,13 @@ class Admission:
             level.follow_policy(self.cost)
         terms, charges = self.terms, level.charges
         hold, refundable = terms.first_hold, terms.refundable or may_go_back
-        slots, reports = 0, False
+        slots, reports, question = 0, False, level.learning and level.question(terms, is_patient)
         if terms.has_end:
             slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
-        if self.route and charges.learns:
-            find_scopes(level, self.route)
         call_id = self.id if hold or slots or refundable or reports or standing.role else 0
         level.take = take = Take(
-            charges, call_id, hold, slots, refundable, reports, standing, level.scopes, is_patient
+            charges, call_id, hold, slots, refundable, standing, question, level.lane
         )
-        take.waits_for_ever = is_patient and not (terms.max_wait or terms.max_vendor_wait)
         return take
 
     def ask_at_once(self) -> Refusal | None:
@@ -131,7 +122,7 @@ class Admission:
         for level in levels:
             is_paused = is_paused or level.home.accounts.record.refusal() is not None
             skips = skips or level.slot is not None
-        if (is_paused or self.rests_until) and any(held := self._held_back()):
+        if is_paused and any(held := self._held_back()):
             self.withdraw(levels)
             return self._refused(held)
         # What a task or an earlier store was granted may have to be given back, too.
@@ -188,7 +179,7 @@ class Admission:
             if level.policy is not level.core.policy:
                 level.follow_policy(self.cost, query=True)
             own = _SKIPPING if level.charges.exempt else standings[at] if standings else PASSING_BY
-            take = Take(level.charges, standing=own, scopes=level.scopes)
+            take = Take(level.charges, standing=own, learning=level.question())
             parts.append(Part(level.home.accounts, level.key, Peek(take)))
         snapshots: list[Snapshot] = []
         for group in in_groups(parts):
@@ -215,15 +206,6 @@ class Admission:
             if level.core.storage.clock:
                 return level
         return self.levels[0]
-
-    def route_stops(self) -> list[Stop]:
-        """Return the lines that there are for what the call's route draws on."""
-        stops: list[Stop] = []
-        for at, level in enumerate(self.levels):
-            if self.route and level.charges.learns and level.key in level.home.lines:
-                find_scopes(level, self.route)
-                stops += [level.stop_for_route(at, scope) for scope in level.scopes[1:]]
-        return [stop for stop in stops if stop.line()]
 
     def withdraw(self, levels: Sequence[Level]) -> None:
         """Give back whatever `levels` may have granted, and take away the call's ticket."""
@@ -257,11 +239,7 @@ class Admission:
 
     def _held_back(self) -> list[Refusal | None]:
         """Return what stops the call at each level, with no need to ask."""
-        held = [level.home.accounts.record.refusal() for level in self.levels]
-        wait = self.rests_until and self.rests_until - self.clock_owner().home.clock.now()
-        if wait and wait > 0 and not held[0]:
-            held[0] = Refusal(wait, None, TIME, 0, causes.BACKOFF, "", self.arrival)
-        return held
+        return [level.home.accounts.record.refusal() for level in self.levels]
 
     def _refused(self, verdicts: Sequence[Any]) -> Refusal:
         refusals = {at: each for at, each in enumerate(verdicts) if isinstance(each, Refusal)}
@@ -288,7 +266,7 @@ class Admission:
         standings = [Standing(priority=priority) if priority else PASSING_BY] * len(levels)
         if not any(level.key in level.home.lines for level in levels):
             return standings, None
-        stops = self.route_stops() + stops_of(levels, self.terms.has_end)
+        stops = stops_of(levels, self.terms.has_end)
         with lines.lock:
             lines.hear_from(loop := running_loop() if self.is_async else None)
             for stop in stops:
@@ -296,7 +274,7 @@ class Admission:
                     patrol(line, loop)
                 if not line or line.top_priority() < priority:
                     continue
-                if line.refusal and line.refusal.cause != causes.CAUTION:
+                if line.refusal and not line.refusal.is_advisory:
                     return standings, (line, stop.level)
                 # The line is flowing, so there may well be room for all of it and this call too.
                 if not standings[stop.level].ahead:

@@ -11,7 +11,7 @@ from weakref import ref
 from .._model.checks import SECOND, Cost
 from .._model.errors import RateLimitExceeded, ThrottleError
 from .._model.events import Event
-from .._model.feedback import Feedback
+from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
     FAILED,
     JOINS,
@@ -29,13 +29,12 @@ from .._system.locks import put_off_if_locked
 from .._system.process import process
 from .._system.sleepers import run_to_end
 from ..stores.base import NEEDS_IO, Part, in_groups
-from . import outcomes, replies
+from . import outcomes
 from .admission import Admission, Asking
 from .core import Core
-from .level import Level
 from .listeners import log_failure
 from .slots import SlotUse, enclosing_slot, generator_around
-from .wait import Wait
+from .wait import Wait, back_off
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short
 
@@ -44,9 +43,6 @@ UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut shor
 WAITING, HELD, STARTED, OVER = range(4)
 
 Rest = Coroutine[Any, Any, bool]  # what is left of an ending. It gives whether the call goes again.
-
-# Seconds that a call waits by itself, where the vendor refuses it and accepts others.
-_FIRST_REST, _LONGEST_REST = 0.25, 30.0
 
 _latest_held: ContextVar[ref[Call] | None] = ContextVar("throttle_held", default=None)
 
@@ -62,7 +58,7 @@ class Call(Admission):
     # Given a refusal, it makes the call ready to go again, or says that it must not.
     prepare_repeat: Callable[[object], bool] | None = None
     _vendor_refusal: Feedback | None = None
-    _pause = _waited = _attempts = _accepted_before = 0
+    _pause = _waited = _attempts = 0
     _told_until = 0  # the end of the wait that the vendor last asked of it
     _has_posted = False  # news that nobody waited for. Its end then waits, for that as well.
     _wait: Wait | None = None
@@ -151,7 +147,7 @@ class Call(Admission):
         if terms.pause_on and outcome is not UNSEEN:
             self._pause = outcomes.read_pause(levels, terms, outcome)
         for level in levels:
-            if level.departures:
+            if level.clearance:
                 self._hear(outcome)
                 break
         is_refused = self._vendor_refusal or (self._pause and terms.repeats_after_pause)
@@ -180,8 +176,8 @@ class Call(Admission):
         if self.state == WAITING:
             self.withdraw(self.levels)
         for level in self.levels:
-            if level.departures and level.receipt:
-                replies.note_reply(level, self.route, None, self.arrival, False)
+            if level.clearance and level.receipt:
+                level.note_reply(None, self.arrival)
         self._report_now(True, may_wait and self.state != WAITING)
 
     def _ask_to_join(self) -> Asking:
@@ -199,10 +195,8 @@ class Call(Admission):
                 level.slot = SlotUse(tasks, level.key, self.id, level.issuer)
             if level.slot and terms.nests:
                 level.slot.activate()
-            if receipt.departures:
-                level.departures = receipt.departures
-                if level.is_finding_out and self.route:
-                    replies.note_leaving(level, self.route)
+            if receipt.learning:
+                level.clearance = receipt.learning
             if terms.is_estimate:
                 level.home.traffic.open_estimate(level.key, self.id)
         self.state = HELD if terms.inner else STARTED
@@ -224,37 +218,20 @@ class Call(Admission):
         """Note what a reply teaches each level that learns."""
         reader = feedback = self._vendor_refusal = None
         for level in self.levels:
-            if not level.policy.reader or level.charges.exempt:
+            if not (learning := level.policy.learning) or level.charges.exempt:
                 continue
             if outcome is UNSEEN:  # A block that observed nothing has gone well, unless it raised.
-                feedback = outcomes.NOTHING_AMISS if self.ending == RETURNED else None
-            elif level.policy.reader is not reader:
-                reader = level.policy.reader
+                feedback = NOTHING_AMISS if self.ending == RETURNED else None
+            elif learning.reader is not reader:
+                reader = learning.reader
                 feedback = outcomes.read_feedback(reader, outcome, level.core.name)
-            is_own_fault = False
             if feedback and feedback.refused:
-                is_own_fault = not self._vendor_refusal and self._rests_after(feedback, level)
                 self._vendor_refusal = feedback
-            replies.note_reply(level, self.route, feedback, self.arrival, is_own_fault)
+            level.note_reply(feedback, self.arrival)
         if refusal := self._vendor_refusal:
             own = self.levels[0]
             details = (own.core.name, own.key, self.cost, 0.0, refusal.retry_after)
             own.core.listeners.tell(Event("refused_by_server", *details))
-
-    def _rests_after(self, refusal: Feedback, level: Level) -> bool:
-        """Have the call back off by itself, if it is refused again and again while others pass."""
-        others_passed = False
-        for left in level.departures[:1]:  # Calls that were on their way already show nothing.
-            others_passed = left.accepted > self._accepted_before
-            self._accepted_before = left.accepted + left.flying
-        if self._attempts:
-            self.order = process.next_id()  # so that a different call is the next probe
-        if not (others_passed and self._attempts >= (1 if refusal.doubtful else 2)):
-            return False
-        backoff = min(_FIRST_REST * 2 ** min(self._attempts - 1, 16), _LONGEST_REST)
-        rest = round(max(backoff, refusal.retry_after or 0) * SECOND)
-        self.rests_until = self.clock_owner().home.clock.now() + rest
-        return True
 
     def _may_go_again(self, outcome: object) -> bool:
         if self.prepare_repeat is None or self.arrival < self.levels[0].core.cancelled_before:
@@ -318,13 +295,42 @@ class Call(Admission):
             self._after_delivery(ends)
         if not goes_again:
             return False
+        refusal, self.refusal, self._vendor_refusal = self._vendor_refusal, None, None
         self.state, self.ending, self.id = WAITING, RUNNING, process.next_id()
-        self.refusal = self._vendor_refusal = None
         for level in self.levels:
             level.start_over()
-        if await self.wait_to_start(raises=False):
+        if not await self._back_off(refusal) or await self.wait_to_start(raises=False):
             self.abandon()
         return self.state != OVER
+
+    async def _back_off(self, refusal: Feedback | None) -> bool:
+        """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
+        terms, clock = self.terms, self.clock_owner().home.clock
+        learning = [level.learning for level in self.levels if level.learning]
+        if refusal is None or not learning:
+            return True
+        delay, asked = (
+            round(max(each.delay for each in learning) * SECOND),
+            refusal.retry_after or 0,
+        )
+        if (
+            terms.max_wait is not None
+            and self._waited + max(delay, asked * SECOND) > terms.max_wait
+        ):
+            return False
+        if (
+            terms.max_vendor_wait
+            and self.waited_for_vendor + asked * SECOND > terms.max_vendor_wait
+        ):
+            return False
+        if not all(each.keeps_place for each in learning):
+            self.order = process.next_id()  # so that the next probe is a call not yet refused
+        if delay:
+            began = clock.now()
+            await back_off(self, delay)
+            self._waited += (slept := min(clock.now() - began, delay))
+            self.waited_for_vendor += slept if asked else 0
+        return self.arrival >= self.levels[0].core.cancelled_before
 
     async def _send(self, parts: Sequence[Part], is_async: bool) -> None:
         for group in in_groups(parts):

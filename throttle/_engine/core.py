@@ -37,7 +37,7 @@ class Core:
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
         *("home", "accounts", "waiting", "shortcut", "needs_io", "is_simple"),
-        *("own_policy", "named_quotas", "hosts", "is_unused"),
+        *("own_policy", "hosts", "is_unused"),
         *("_homes", "_children", "__weakref__"),
     )
 
@@ -51,7 +51,6 @@ class Core:
     ) -> None:
         self.name = name
         self.policy = self.own_policy = policy
-        self.named_quotas: dict[int, set[str]] | None = {}  # by a key's hash, until it has warned
         self.listeners = Listeners(name)
         self.cancelled_before = 0  # Calls that came before this id are not to wait.
         self._children: WeakSet[Core] | None = None
@@ -135,7 +134,7 @@ class Core:
             "rules": rules_to_json(policy.untiered.rules),
             "tiers": {name: rules_to_json(tier.rules) for name, tier in policy.tiers.items()},
             "rules_of": policy.rules_of is not None,
-            "learns": policy.reader is not None,
+            "learns": policy.learning is not None,
             "max_in_flight": policy.max_in_flight,
             "within": self.parent and self.parent.name,
             "units": None if policy.takes_any_unit else list(policy.units),
@@ -155,6 +154,7 @@ class Core:
         self.cancelled_before = process.next_id()
         for home in self._homes.values():
             lines.wake_all(home.lines, everyone=True)
+            home.traffic.end_backoffs()
         for child in self.children():
             child.cancel_waiting()
 
@@ -204,7 +204,7 @@ class Core:
         self.policy, has_orders = policy, override or record.pause
         self.needs_io: bool = home.accounts.needs_io or bool(self.parent and self.parent.needs_io)
         self.is_simple = not (self.needs_io or self.parent or has_orders)
-        has_features = self.listeners.all or policy.max_in_flight or policy.reader
+        has_features = self.listeners.all or policy.max_in_flight or policy.learning
         checks_calls = self.is_unused or self.hosts.is_in_use
         needs_more = self.parent or has_orders or has_features or checks_calls
         self.shortcut: dict[int, Charges] = {}

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from .._system.clock import ClockLike, wait_clock_of
 from .._system.locks import Guarded
+from .._system.sleepers import Sleeper
 from ..stores.base import Accounts, OnFailure, OnStoreError, Store, open_accounts
 from ..stores.memory.accounts import MemoryAccounts
 from .hosts import Hosts
 from .places import LinesByKey
 from .slots import SlotUse
 
-if TYPE_CHECKING:
-    from .._learning.routes import Routes
+_EVERY_KEY: Any = object()
 
 
 class Storage(NamedTuple):
@@ -39,18 +38,18 @@ class Traffic(Guarded):
         self.lines: LinesByKey = {}  # empty when nobody waits
         self.used_by_tasks: set[SlotUse] = set()
         self.estimates: dict[Hashable, set[int]] = {}  # the calls that may yet bring a refund
+        self.backing_off: dict[Sleeper, Hashable] = {}  # refused calls, and their keys
         self.has_children = False
         self.hosts = Hosts()
 
-    @cached_property
-    def routes(self) -> Routes:
-        """What its routes draw on. Use it under the lock."""
-        from .._learning.routes import Routes  # Only those who have routes pay to load it.
-
-        return Routes()
+    def end_backoffs(self, key: Hashable = _EVERY_KEY) -> None:
+        """Wake the calls that are backing off by themselves."""
+        for sleeper, own in self.backing_off.copy().items():
+            if key is _EVERY_KEY or own == key:
+                sleeper.wake()
 
     def after_fork(self) -> None:
-        for each in (self.lines, self.used_by_tasks, self.estimates):
+        for each in (self.lines, self.used_by_tasks, self.estimates, self.backing_off):
             each.clear()
 
     def open_estimate(self, key: Hashable, call_id: int) -> None:

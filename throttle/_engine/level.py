@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
-from .._model.operations import ONLY_THE_KEY, Departure, Finish, Receipt, Reply, Take
+from .._model.feedback import Feedback
+from .._model.operations import Finish, Receipt, Take
 from ..stores.base import Accounts
 from .core import Core
 from .line import lines
 from .places import Lane, Stop
 from .policy import Tier
 from .slots import SlotUse
+from .terms import QUERY, Terms
+
+if TYPE_CHECKING:
+    from .._learning.calls import LearningCall
 
 _USUAL_LANE = Lane()
 
@@ -21,23 +27,29 @@ class Level:
     """One call at one limiter.
 
     `take` is set while the store may have something of a call that is not yet admitted, and
-    `receipt` once it is. `issuer` is the accounts that gave that. `departures` are those that the
-    learners have yet to hear the end of, and `replies` what they are to hear next.
+    `receipt` once it is. `issuer` is the accounts that gave that. If the limiter learns,
+    `clearance` is set until the attempt's reply has been read, and `report` until that is sent.
     """
 
     # Most calls leave these as they are, and so need not set them.
     take: Take | None = None
     receipt: Receipt | None = None
     slot: SlotUse | None = None
-    scopes: Sequence[int] = ONLY_THE_KEY
-    is_finding_out = False  # which quotas its route draws on
-    departures: Sequence[Departure] = ()
-    replies: Sequence[Reply] = ()
+    lane = 0  # that it was last refused for
+    learning: LearningCall | None = None
+    clearance: Any = None
+    report: object = None
     _changes: dict[str, int] | None = None  # by unit, yet to be sent
     _costs: dict[str, tuple[int, int]] | None = None  # by unit: (counted, of which refundable)
 
     def __init__(
-        self, core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False
+        self,
+        core: Core,
+        key: Hashable,
+        cost: Cost,
+        tier: str | None,
+        query: bool = False,
+        route: object = None,
     ) -> None:
         """Check a call's key, cost and tier. It spends nothing."""
         if core.hosts.is_in_use:
@@ -56,6 +68,19 @@ class Level:
             home.check_key(key)
         self.tier: Tier = policy.tier_for(key, tier)
         self.charges: Charges = policy.resolve(self.tier, cost, query)
+        if policy.learning:
+            self.learning = policy.learning.for_call(key, route, core.name)
+
+    def question(self, terms: Terms = QUERY, is_patient: bool = False) -> object:
+        """Return what to ask the account's learning, if the limiter learns."""
+        has_deadline = bool(terms.max_wait or terms.max_vendor_wait)
+        return self.learning and self.learning.before(terms.has_end, is_patient, has_deadline)
+
+    def note_reply(self, feedback: Feedback | None, caller: int) -> None:
+        """Note what became of the attempt, for the next `finish` to send."""
+        if self.learning:
+            clearance, self.clearance = self.clearance, None
+            self.report = self.learning.after(clearance, feedback, self.charges.costs, caller)
 
     def follow_policy(self, cost: Cost, query: bool = False) -> None:
         """Work the charges out again, under the rules now in force."""
@@ -84,46 +109,51 @@ class Level:
 
     def finish(self, call_id: int, ending: int, slot_id: int, even_so: bool) -> Finish | None:
         """Return what tells the `issuer` the news, once. With none, return it only `even_so`."""
-        receipt, changes, replies = self.receipt, self._changes, self.replies
+        receipt, changes, report = self.receipt, self._changes, self.report
         if receipt is None:
             return None
         by_rate: Sequence[tuple[Rate, int]] = ()
-        if replies:
-            self.replies = ()
+        if report:
+            self.report = None
         if changes:
             self._changes = None
             paid = zip(receipt.payers, self.charges.items, strict=True)
             by_rate = [(payer, n) for payer, (rule, *_) in paid if (n := changes.get(rule.unit))]
-        if even_so or slot_id or by_rate or replies:
-            return Finish(call_id, receipt, ending, slot_id, by_rate, replies)
+        if even_so or slot_id or by_rate or report:
+            return Finish(call_id, receipt, ending, slot_id, by_rate, report)
         return None
 
     def note_landing(self, stamp: int | None) -> None:
         """Note when the call's charge lands, since a later refund must say."""
         if (old := self.receipt) and stamp is not None and stamp != old.stamp:
-            self.receipt = Receipt(old.payers, stamp, old.epoch, old.departures, old.from_stand_in)
+            self.receipt = Receipt(old.payers, stamp, old.epoch, old.learning, old.from_stand_in)
 
     def wake_line(self, but: int = 0) -> None:
         """Have the key's waiters look at what has changed."""
         if self.key in self.home.lines:
             lines.wake(self.home.lines, self.key, but)
 
-    def stop_for_route(self, number: int, scope: int) -> Stop:
-        """Return the line of the calls that one of its scopes stops."""
-        return Stop(self.home.lines, self.key, Lane(scope=scope), number, self.charges.costs)
+    def stop_for_lane(self, number: int, lane: int) -> Stop:
+        """Return the line of the calls that are stopped for the same reason, while others go."""
+        return Stop(self.home.lines, self.key, Lane(number=lane), number, self.charges.costs)
 
 
 def levels_of(
-    core: Core, key: Hashable, cost: Cost, tier: str | None, query: bool = False
+    core: Core,
+    key: Hashable,
+    cost: Cost,
+    tier: str | None,
+    query: bool = False,
+    route: object = None,
 ) -> list[Level]:
     """Return a call's levels, its own first."""
     if type(cost) is not int:
         core.check_units(cost, "cost")
-    levels = [Level(core, key, cost, tier, query)]
+    levels = [Level(core, key, cost, tier, query, route)]
     while core.parent:
         key = core.parent_key(key) if core.parent_key else None
         core = core.parent
-        levels.append(Level(core, key, cost, None, query))
+        levels.append(Level(core, key, cost, None, query, route))
     return levels
 
 

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 
 from .._model.checks import Cost, costs_of, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
-from .._model.feedback import Feedback, Reader, max_pause_of
+from .._model.feedback import NOTHING_TO_READ, Feedback, Reader, max_pause_of
 from .level import Level
 from .listeners import log_failure
 from .terms import Terms
-
-NOTHING_AMISS = Feedback()
-NOTHING_TO_READ = Feedback()  # as in parsed data, which counts as accepted
 
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:

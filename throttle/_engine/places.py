@@ -25,7 +25,7 @@ class Lane(NamedTuple):
     is_exempt: bool = False
     is_nested: bool = False
     is_for_turns: bool = False  # of the keys that are within this one
-    scope: int = 0  # if it is for the calls that only their route stops
+    number: int = 0  # if it is for calls that are stopped while the key's others go
 
 
 class Entry(NamedTuple):

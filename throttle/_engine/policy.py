@@ -6,14 +6,16 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from functools import lru_cache
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charges, rates_of
 from .._model.checks import REQUESTS, Cost, check_callback, check_text, costs_of, whole
 from .._model.errors import LimiterRuleInvalidError
-from .._model.feedback import Reader
 from .._model.rule import Rule, Rules, as_rules
 from .._system.process import preload
+
+if TYPE_CHECKING:
+    from .._learning.calls import Learning
 
 Tiers = Mapping[str, Rules]
 TierOf = Callable[[Any], str]
@@ -56,7 +58,7 @@ class Policy:
         tier_of: TierOf | None = None,
         rules_of: RulesOf | None = None,
         max_in_flight: int | None = None,
-        reader: Reader | None = None,
+        learning: Learning | None = None,
         age: Callable[[], int] | None = None,
     ) -> None:
         sources = {"rules": rules, "tiers": tiers, "rules_of": rules_of}
@@ -72,14 +74,14 @@ class Policy:
             preload("throttle._model.rule_text", "throttle._model.calendar")
         self.tier_of = tier_of
         self.rules_of = rules_of
-        self.reader = reader
+        self.learning = learning
         self.max_in_flight = 0 if max_in_flight is None else whole(max_in_flight, "max_in_flight")
         self.untiered = Tier(() if rules is None else as_rules(rules, "rules"))
         self.tiers = {} if tiers is None else _as_tiers(tiers)
         self.rules = sum((tier.rules for tier in self.tiers.values()), self.untiered.rules)
         self.units = dict.fromkeys([REQUESTS, *(rule.unit for rule in self.rules)])
-        self.takes_any_unit = bool(reader or rules_of)
-        self.is_empty = not (given or max_in_flight or reader)
+        self.takes_any_unit = bool(learning or rules_of)
+        self.is_empty = not (given or max_in_flight or learning)
         # Only a bucket cares when its rule changed, so only then is a clock read for it.
         self._age = age if any(rule.algorithm == "token_bucket" for rule in self.rules) else None
         self._tier_with = lru_cache(_MOST_CACHED)(Tier) if rules_of else Tier
@@ -87,7 +89,7 @@ class Policy:
     def replacing(self, rules: Rules | None, tiers: Tiers | None, age: Callable[[], int]) -> Policy:
         """Return this policy with other rules or tiers."""
         slots = self.max_in_flight or None
-        return Policy(rules, tiers, self.tier_of, self.rules_of, slots, self.reader, age)
+        return Policy(rules, tiers, self.tier_of, self.rules_of, slots, self.learning, age)
 
     def overridden(self, rules: tuple[Rule, ...], age: Callable[[], int]) -> Policy:
         """Return this policy with `rules` for every key and tier."""
@@ -145,7 +147,7 @@ class Policy:
                     f"split the call into parts of at most {room}, or raise the limit"
                 )
         items = [(rule, main, burst, costs.get(rule.unit, 0)) for rule, main, burst in tier.rates]
-        charges = Charges(items, costs, self.reader is not None, self._age)
+        charges = Charges(items, costs, self.learning is not None, self._age)
         if type(cost) is int and is_complete:
             if len(tier.by_cost) >= _MOST_CACHED:
                 tier.by_cost.clear()

@@ -30,7 +30,7 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
     (snapshot,) = await snapshots_of([level], 1, is_async)
     usage, table = zip(level.tier.rules, snapshot.usage, strict=True), level.home.lines
     key = level.key
-    waiting = lines.count(table, key)
+    waiting = lines.count(table, key) + [*level.home.traffic.backing_off.values()].count(key)
     return Status(
         tuple(RuleStatus(rule, remaining, reset / SECOND) for rule, (remaining, reset) in usage),
         snapshot.in_flight,
@@ -58,7 +58,7 @@ async def time_for(calls: int, levels: list[Level], cost: Cost) -> float | None:
         ):
             times.append(await _time_under(level, rule, rate, calls * amount, left))
         if level.charges.learns:
-            peek = Peek(Take(level.charges), calls)
+            peek = Peek(Take(level.charges, learning=level.question()), calls)
             learned = (await _ask(level, peek)).learned_wait
             times += [] if learned is None else [learned]
         below = level

@@ -61,8 +61,7 @@ class Wait:
         if max_wait is not None:
             deadline = self.began + max_wait
             self.real_deadline = real_seconds() + max_wait / SECOND
-        route = call.route_stops()[:1] if call.route else []
-        self.place = self._new_place(new_sleeper(call.is_async), route, deadline)
+        self.place = self._new_place(new_sleeper(call.is_async), [], deadline)
         self.has_followed = False
         self.backoff = _SHORTEST_NAP
         self.open_since: float | None = None  # when every slot was found to be the caller's own
@@ -87,13 +86,13 @@ class Wait:
                     blocked_by_vendor = place.path[0].blocked_by_vendor
                     call.waited_for_vendor += blocked_by_vendor - self.vendor_mark
                     self.vendor_mark = blocked_by_vendor
-                    is_simple = call.levels[0].core.is_simple and call.rests_until is None
+                    is_simple = call.levels[0].core.is_simple
                     asked_at = self.clock.now() if self.clock.may_jump() else None
                     refusal = call.ask_at_once() if is_simple else await self._ask()
                     if has_passed := refusal is None:
                         return None
                     if refusal and not await self._lead(refusal, asked_at):
-                        if refusal.cause in (causes.CAUTION, causes.LINE) and self._learns():
+                        if (refusal.is_advisory or refusal.cause == causes.LINE) and self._learns():
                             break  # Caution turns nobody away.
                         return call.refusal
                 elif self._may_give_up() and await self._must_give_up():
@@ -123,9 +122,9 @@ class Wait:
         lines.join(self.place, blocked_loop)
         self.vendor_mark = self.place.path[0].blocked_by_vendor
 
-    def _new_place(self, sleeper: Sleeper, route: list[Stop], deadline: int | None) -> Place:
+    def _new_place(self, sleeper: Sleeper, lane: list[Stop], deadline: int | None) -> Place:
         call = self.call
-        stops = route + stops_of(call.levels, call.terms.has_end)
+        stops = lane + stops_of(call.levels, call.terms.has_end)
         place = Place(sleeper, stops, call.priority, call.order, deadline)
         if call.needs_io:
             place.fates = [level.home.accounts.fate_of(level.key) for level in call.levels]
@@ -153,10 +152,11 @@ class Wait:
                 lines.fail(place, fate, error)
             raise
 
-    def _move_to_route(self, scope: int) -> bool:
-        """Stand first in the line of those whom `scope` stops. Say whether that is a move."""
+    def _move_to_lane(self, lane: int) -> bool:
+        """Stand first in the line of those in a lane. Say whether that is a move."""
         call, old = self.call, self.place
-        stop = call.levels[call.stopped_at].stop_for_route(call.stopped_at, scope)
+        level = call.levels[call.stopped_at]
+        level.lane, stop = lane, level.stop_for_lane(call.stopped_at, lane)
         if (old.stops[0].lane, old.stops[0].level) == (stop.lane, stop.level):
             return False
         lines.leave(old)
@@ -190,7 +190,7 @@ class Wait:
     def _due(self, refusal: Refusal, level: int, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
         at = self.call.levels[level]
-        is_open = refusal.blocker == RUNNING_CALLS or refusal.cause == causes.CAUTION
+        is_open = refusal.blocker == RUNNING_CALLS or refusal.is_advisory
         awaits_replies = at.charges.learns and is_open
         if awaits_replies or at.key in at.home.traffic.estimates:
             return now
@@ -223,14 +223,14 @@ class Wait:
     def _is_too_long_for_vendor(self, refusal: Refusal) -> bool:
         """Say whether the vendor asks for more than is left of the call's `max_vendor_wait`."""
         call, most = self.call, self.call.terms.max_vendor_wait
-        is_vendors = refusal.cause == causes.QUOTA or _follows_a_refusal(refusal)
+        is_vendors = refusal.is_vendors_quota or refusal.is_vendors_wait
         return most is not None and is_vendors and call.waited_for_vendor + refusal.wait > most
 
     def _count_vendors_wait(self, refusal: Refusal, path: list[Line], slept: int) -> None:
         # Behind calls that are working through a quota, a wait is an ordinary queue.
-        if refusal.cause == causes.QUOTA:
+        if refusal.is_vendors_quota:
             self.call.waited_for_vendor += slept
-        elif _follows_a_refusal(refusal):
+        elif refusal.is_vendors_wait:
             for line in path:
                 line.blocked_by_vendor += slept
 
@@ -246,7 +246,7 @@ class Wait:
 
         A clock that may jump is read before asking, `asked_at`, or a jump since would be missed.
         """
-        if refusal.scope and self._move_to_route(refusal.scope):
+        if refusal.lane and self._move_to_lane(refusal.lane):
             return True
         call, place, clock, sleeper = self.call, self.place, self.clock, self.place.sleeper
         level, now = call.levels[call.stopped_at], clock.now()
@@ -256,7 +256,7 @@ class Wait:
             due = latest = now
         if self._is_hopeless(refusal, latest, now) or place.deadline == now:
             return False
-        if not sleeper.woken and self._is_too_long_for_vendor(refusal):
+        if due > now and self._is_too_long_for_vendor(refusal):
             return False
         left = math.inf if place.deadline is None else place.deadline - now
         left = min(left, level.home.accounts.record.override_ends_in())
@@ -264,9 +264,9 @@ class Wait:
         if refusal.recheck and not refusal.blocker:  # A probe may go by then.
             wait = min(wait, refusal.recheck)
         nap = min(self._nap(refusal), left / SECOND)
-        blocked = (stop.lane.scope or stop.level <= call.stopped_at for stop in place.stops)
+        blocked = (stop.lane.number or stop.level <= call.stopped_at for stop in place.stops)
         if not lines.stall(
-            place, 1 if refusal.scope else sum(map(bool, blocked)), refusal, due, nap
+            place, 1 if refusal.lane else sum(map(bool, blocked)), refusal, due, nap
         ):
             return True
         self._log(refusal, now)
@@ -280,12 +280,8 @@ class Wait:
         while not sleeper.woken and now < until and real_seconds() < real_until:
             if needs_time and await clock.skip(sleeper, now, wait, is_exact, self.has_followed):
                 break
-            if is_exact and clock.is_stopped(now, call.is_async):
-                raise ThrottleError(
-                    f"limiter {level.core.name!r} must wait {refusal.retry_after} s, but the clock "
-                    "is frozen and nobody moves it: use throttle.testing.frozen_time, or move the "
-                    "clock from another thread"
-                )
+            if is_exact:
+                _check_clock(call, now, refusal.wait)
             now = await clock.sleep(sleeper, now, min(nap, (until - now) / SECOND), needs_time)
         self._count_vendors_wait(refusal, path, min(clock.now() - began, refusal.wait))
         return True
@@ -300,7 +296,7 @@ class Wait:
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
         if refusal.recheck:
             nap = min(nap, refusal.recheck / SECOND)
-        if refusal.scope and call.needs_io:  # Another route may have taken the process's ticket.
+        if refusal.lane and call.needs_io:  # Another lane may have taken the process's ticket.
             nap = min(nap, _UNALERTED_NAP if refusal.blocker else _BLIND_NAP / 2)
         if refusal.blocker:
             return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
@@ -331,6 +327,31 @@ class Wait:
             )
 
 
-def _follows_a_refusal(refusal: Refusal) -> bool:
-    is_asked = refusal.cause == causes.RETRY_AFTER
-    return is_asked or (refusal.cause == causes.PAUSE and refusal.name == causes.ASKED_BY_VENDOR)
+async def back_off(call: Admission, length: int) -> None:
+    """Have a refused call sleep by itself, outside every line, unless it is told to stop."""
+    clock, own, sleeper = call.clock_owner().home.clock, call.levels[0], new_sleeper(call.is_async)
+    if length > _VERY_LONG_WAIT * SECOND and own.key not in own.home.traffic.backing_off.values():
+        what = f"{length / SECOND:.1f} s"
+        log.warning("limiter %r: waiting %s: %s", own.core.name, what, causes.ASKED_BY_VENDOR)
+    try:
+        for level in call.levels:
+            level.home.traffic.backing_off[sleeper] = level.key
+        now = clock.now()
+        until = now + length
+        while now < until and not sleeper.woken:
+            if await clock.skip(sleeper, now, until - now, True, False):
+                break
+            _check_clock(call, now, until - now)
+            now = await clock.sleep(sleeper, now, (until - now) / SECOND, True)
+    finally:
+        for level in call.levels:
+            level.home.traffic.backing_off.pop(sleeper, None)
+
+
+def _check_clock(call: Admission, now: int, wait: int) -> None:
+    if call.clock_owner().home.clock.is_stopped(now, call.is_async):
+        raise ThrottleError(
+            f"limiter {call.levels[call.stopped_at].core.name!r} must wait {wait / SECOND} s, but "
+            "the clock is frozen and nobody moves it: use throttle.testing.frozen_time, or move "
+            "the clock from another thread"
+        )

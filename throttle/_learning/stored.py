@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import Any
 from zlib import crc32
 
 from .._model import causes
-from .._model.allowance import Bucket, Gate, Log
-from .evidence import History
-from .hidden import Pace, Refusals, Slots, Window
+from . import tuning
+from .backoff import Backoff, Stop
+from .directory import Directory, Group, Route
+from .gates import UNLIMITED, Bucket, Gate, Log
+from .inferred import Inference, Limit, Test
 from .learner import Learner
-from .phases import Calm, Stop
-from .shown import ShownQuota
+from .models import Model, Pace, Refusals, Slots, Window
+from .observations import History, Timing
+from .reported import ReportedQuota
+from .scouting import Scouting
+from .slow_start import SlowStart
 
 _TYPES: list[Any] = [
-    *(Learner, Calm, Stop, History, Refusals),
-    *(ShownQuota, Window, Pace, Slots, Gate, Bucket, Log),
+    *(Learner, Directory, Group, Route, SlowStart, ReportedQuota, Backoff, Stop, Scouting),
+    *(Inference, Refusals, Limit, Test, Window, Pace, Slots, History, Timing, Gate, Bucket, Log),
 ]
 _KEPT = {cls: [name for name in cls.__slots__ if name != "gates"] for cls in _TYPES}
 
@@ -46,23 +51,65 @@ def dump(learner: Learner) -> str:
     return _encode([_VERSION, learner])
 
 
-def load(state: str, gates: Iterable[Gate], at: float) -> Learner:
-    """Return the learner in `state`. If that cannot be read, return one that begins at `gates`."""
+def load(scope: Mapping[str, Any], is_whole_key: bool) -> Learner:
+    """Return a stored scope's learner. If that cannot be read, begin one at the scope's gates."""
+    state = scope.get("state", "")
     try:
-        version, learner = _decode(state)
-        if version == _VERSION and isinstance(learner, Learner):
+        if state.startswith(f"[{_VERSION},") and isinstance(learner := _decode(state)[1], Learner):
             return learner
     except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
         pass
-    quotas, model = [], None
-    for gate in gates:
-        if gate.cause == causes.QUOTA and (bucket := gate.bucket):
-            limit = bucket.size + bucket.probes
-            full_at = bucket.opens + (0 if bucket.probes else (limit - bucket.level) / bucket.rate)
-            window = limit / bucket.rate if bucket.probes else 0.0
-            longest = max(window, full_at - at, 1.0)
-            quotas.append(ShownQuota(gate, limit, window, longest, full_at, not bucket.probes))
-        elif gate.cause == causes.PACE:
-            rate = gate.bucket.rate if gate.bucket else gate.log and gate.log.size / gate.log.span
-            model = Pace.of(rate or 0.0, 1, at)
-    return Learner(quotas=quotas, model=model)
+    learner, at = Learner.of_a_key() if is_whole_key else Learner(), scope["active_at"]
+    learner.asked_until = scope.get("blocked_until", 0.0)
+    for gate in map(Gate.decode, scope["gates"]):
+        if gate.cause == causes.QUOTA:
+            learner.quotas.append(_quota_behind(gate, at))
+        elif gate.cause in (causes.RETRY_AFTER, causes.BACKOFF) and gate.bucket:
+            learner.asked_until = max(learner.asked_until, gate.bucket.opens)
+        elif model := _model_behind(gate, at):
+            credit = max(tuning.LEAST_CREDIT, tuning.FEW / model.rate)
+            learner.inference.limit = Limit(model, credit, credit, at)
+    learner.choose_gates()
+    return learner
+
+
+def _quota_behind(gate: Gate, at: float) -> ReportedQuota:
+    bucket = gate.bucket
+    assert bucket
+    limit = bucket.size + bucket.probes
+    full_at = bucket.opens + (0 if bucket.probes else (limit - bucket.level) / bucket.rate)
+    window = gate.log.span if gate.log else limit / bucket.rate if bucket.probes else 0.0
+    longest = max(window, full_at - at, 1.0)
+    return ReportedQuota(gate, limit, window, longest, full_at, not bucket.probes)
+
+
+def _model_behind(gate: Gate, at: float) -> Model | None:
+    log, bucket = gate.log, gate.bucket
+    if gate.cause == causes.CONCURRENCY and log and log.size < UNLIMITED:
+        return Slots.of(log.size, log, log.span / tuning.PATIENCE)
+    if gate.cause == causes.PACE and log:
+        return Window(int(log.size), round(log.span), Gate(gate.cause, log=log))
+    return Pace(bucket.rate, gate) if gate.cause == causes.PACE and bucket else None
+
+
+def scope_from_learner(old: Any) -> dict[str, Any]:
+    """Return as a stored scope the learner that an account had before there were scopes."""
+    gates, pacer = [], old["pacer"]
+    for quota in old["beliefs"]:
+        level, limit, rate = quota["level"], quota["limit"], quota["rate"]
+        bucket = Bucket(level, quota["at"], rate, limit)
+        if not rate:
+            rate = max(limit, 1) / max(quota["longest"], quota["window"], 1)
+            bucket = Bucket(max(level, 0), quota["reset_at"], rate, max(limit - 1, 0), True)
+        gates.append(
+            Gate(causes.QUOTA, bucket, None, quota["name"], quota["unit"], quota["average"])
+        )
+    if pacer["plateau"] and pacer["rate"]:  # With no plateau, it had met no refusal.
+        gates.append(Gate(causes.PACE, Bucket(0, old["active_at"], pacer["rate"], 1)))
+    return {
+        "born": old["origin"],
+        "origin": old["origin"],
+        "active_at": old["active_at"],
+        "blocked_until": pacer["blocked_until"],
+        "gates": [gate.encode() for gate in gates],
+    }

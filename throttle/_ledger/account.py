@@ -17,7 +17,6 @@ from .._model.operations import (
     SKIPS,
     SLOT,
     TIME,
-    Departure,
     Finish,
     Note,
     Notes,
@@ -32,12 +31,12 @@ from .._model.operations import (
     Take,
     Verdict,
 )
+from .._model.timers import Timers
 from .tickets import Tickets
-from .timers import Timers
 from .usage import NOBODY, Host, Usage
 
 if TYPE_CHECKING:
-    from .scopes import Scopes
+    from .._learning.scopes import Scopes
 
 _SLOT_HINT = 4  # A caller is told to wait this much less than the slots have stayed taken.
 
@@ -57,27 +56,28 @@ class Account(Usage):
     it was for the processes that still run that.
     """
 
-    __slots__ = ("slots", "pause", "tickets", "scopes", "slot_taken_at", "old_learner", "notes")
+    __slots__ = ("slots", "pause", "tickets", "learning", "slot_taken_at", "old_learner", "notes")
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.slots: Timers | None = None
         self.pause: Paused | None = None
         self.tickets: Tickets | None = None
-        self.scopes: Scopes | None = None
+        self.learning: Scopes | None = None
         self.slot_taken_at = 0
         self.notes: dict[str, tuple[str, int]] | None = None  # if it is a record: (text, ends)
         self.old_learner: dict[str, Any] | None = None
 
     def advance(self, now: int) -> None:
         """Charge the holds whose time is up, and drop the leases and the like that have run out."""
-        holds, slots, scopes = self.holds, self.slots, self.scopes
+        holds, slots, learning = self.holds, self.slots, self.learning
         if holds and holds.timers.count and holds.timers.soonest <= now:
             self.land_ended_holds(now)
         if slots and slots.count and slots.soonest <= now:
             slots.drop_ended(now)
-        if scopes and scopes.timers.soonest <= now:
-            scopes.timers.drop_ended(now)
+        if learning:
+            for timers in learning.timers:
+                timers.drop_ended(now)
         if self.pause and self.pause.ends <= now:
             self.pause = None
         if self.tickets and self.tickets.by_owner:
@@ -135,9 +135,9 @@ class Account(Usage):
             self.step_aside(take, now)
         charges, call_id = take.charges, take.call_id
         stamp = self.spend(take, payers, now) if payers else now
-        departures: Sequence[Departure] = ()
-        if charges.learns and not charges.exempt and (self.scopes or take.reports):
-            departures = (self.scopes or self.open_scopes()).depart(take, now)
+        cleared = None
+        if charges.learns and not charges.exempt and (self.learning or call_id):
+            cleared = self.open_learning().depart(take, now)
         if not call_id:
             return PAID
         if take.max_in_flight:
@@ -146,24 +146,29 @@ class Account(Usage):
             self.slot_taken_at = now
         if take.refundable:
             self.epoch = self.epoch or call_id
-        elif not departures:
+        elif not cleared:
             return ADMITTED
-        return Receipt(payers, stamp, self.epoch, departures)
+        return Receipt(payers, stamp, self.epoch, cleared)
 
-    def open_scopes(self) -> Scopes:
+    def open_learning(self) -> Scopes:
         """Return what the key has learned."""
-        from .scopes import Scopes  # Only those who learn pay to load it.
+        if self.learning is None:
+            from .._learning.scopes import Scopes  # Only those who learn pay to load it.
 
-        self.scopes = self.scopes or Scopes(self.host.timers("scope"))
-        return self.scopes
+            self.learning = Scopes(self.host.timers)
+        return self.learning
+
+    def learning_timers(self) -> Sequence[Timers]:
+        """Return those in which it keeps what it has learned."""
+        return self.learning.timers if self.learning else ()
 
     def reset(self) -> None:
         """Forget usage, holds, the pause and what was learned."""
-        for owner in (self.holds, self.scopes):
-            if owner:
-                owner.timers.clear()
+        for timers in (self.holds and self.holds.timers, *self.learning_timers()):
+            if timers:
+                timers.clear()
         self.meters = {}
-        self.holds = self.pause = self.scopes = self.old_learner = None
+        self.holds = self.pause = self.learning = self.old_learner = None
         self.epoch = 0
 
     def rewind(self, now: int) -> None:
@@ -173,8 +178,8 @@ class Account(Usage):
         for timers in (self.holds and self.holds.timers, self.slots):
             if timers:
                 timers.rewind(now)
-        if self.scopes:
-            self.scopes.rewind(now)
+        if self.learning:
+            self.learning.rewind(now)
         if self.pause and self.pause.since > now:
             self.pause = Paused(now, now + self.pause.ends - self.pause.since, self.pause.reason)
         if self.tickets:
@@ -186,7 +191,7 @@ class Account(Usage):
     def expiry(self, now: int) -> int:
         """Return the time from which the account can be forgotten."""
         ends = [self.drained_at(now), self.pause.ends if self.pause else now]
-        for timers in (self.slots, self.scopes and self.scopes.timers):
+        for timers in (self.slots, *self.learning_timers()):
             if timers and timers.count:
                 ends.append(timers.latest())
         if self.tickets:
@@ -207,9 +212,9 @@ class Account(Usage):
             )
         if take.max_in_flight and (full := self._lack_of_slots(take, slots_ahead, now)):
             refusal = _worse(refusal, full)
-        if self.scopes and charges.learns and not charges.exempt:
-            learned = self.scopes.refusal(take, ahead, now)
-            if learned and not (refusal and learned.cause == causes.CAUTION):
+        if self.learning and charges.learns and not charges.exempt:
+            learned = self.learning.refusal(take, ahead, now)
+            if learned and not (refusal and learned.is_advisory):
                 refusal = _worse(refusal, learned)
         return refusal or verdict
 
@@ -241,9 +246,7 @@ class Account(Usage):
             self.changed |= tickets.alert(owners, now)
             recheck = min(tickets.by_owner[owner].expires for owner in owners) - now
         if isinstance(verdict, Refusal):
-            return Refusal(
-                verdict.wait, verdict.rule, LINE, recheck, causes.LINE, "", verdict.scope
-            )
+            return Refusal(verdict.wait, verdict.rule, LINE, recheck, causes.LINE, "", verdict.lane)
         return Refusal(0, None, LINE, recheck, causes.LINE)
 
     def _peek(self, peek: Peek, now: int) -> Snapshot:
@@ -255,16 +258,16 @@ class Account(Usage):
             self.pause.ends - now if self.pause else 0,
             () if take.charges.items else self.meters_in_use(now),
         )
-        if self.scopes:
-            self.scopes.report(snapshot, peek, now)
+        if self.learning:
+            self.learning.report(snapshot, peek, now)
         return snapshot
 
     def _finish(self, finish: Finish, now: int) -> tuple[int, bool]:
         self.changed = True
         had_slot = self.slots.pop(finish.slot_id) is not None if self.slots else False
         stamp = self.settle(finish, now) if self.holds or finish.changes else finish.receipt.stamp
-        if finish.replies:
-            (self.scopes or self.open_scopes()).hear(finish.replies, now)
+        if finish.learning:
+            self.open_learning().hear(finish.learning, now)
         if self.tickets and self.tickets.by_owner:
             self.tickets.withdraw(finish.call_id, now)
             self._alert_everyone(now)
@@ -286,8 +289,8 @@ class Account(Usage):
     def _pause(self, length: int | None, reason: str, now: int) -> None:
         if length is None:
             self.pause = None
-            if self.scopes:
-                self.scopes.resume(now)
+            if self.learning:
+                self.learning.resume(now)
         elif now + length > (self.pause.ends if self.pause else now):
             self.pause = Paused(now, now + length, reason)
 

@@ -69,10 +69,10 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
     account.epoch = state.get("epoch", 0)
     if "tickets" in state and account.tickets:
         account.tickets.by_owner = {by: Ticket(**fields) for by, fields in state["tickets"]}
-    if "scope" in state.get("timers", ()):
-        account.open_scopes()
+    if {*state.get("timers", ())} - {"hold", "slot", "sender"}:
+        account.open_learning()
     if old := state.get("learner"):
-        is_current = account.open_scopes().inherit(old, now)
+        is_current = account.open_learning().inherit(old, now)
         account.old_learner = old if is_current else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .._model.charges import Rate
-from .timers import Timer, Timers
+from .._model.timers import Timer, Timers
 
 
 class Held:

@@ -3,7 +3,7 @@
 A ticket lasts until its owner is due back. Nothing renews it meanwhile, so a long wait costs
 nothing. When it gets in someone's way, or the account changes, its owner is alerted and has
 `GRACE` to ask again. So one that is dead or stalled delays the others by no more than that.
-The ticket of a call that only its route stops is nothing to the calls of other routes.
+The ticket of a call in a lane is nothing to the calls outside that lane.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .._model.operations import LEADS, PASSES_BY, TIME, Refusal, Take
 
 GRACE = 3 * SECOND // 2
 LONGEST_BLIND_WAIT = 3 * SECOND  # between the asks of a caller whose wait has no known end
-SCOPE = ""  # among a ticket's costs, where release 0.2 overlooks it: the route that it waits for
+LANE = ""  # among a ticket's costs: the lane that it waits in
 
 
 class Ticket:
@@ -43,7 +43,7 @@ class Ticket:
 
     def concerns(self, take: Take) -> bool:
         """Say whether `take` wants what this ticket waits for."""
-        return SCOPE not in self.costs or self.costs[SCOPE] in take.scopes
+        return self.costs.get(LANE, take.lane) == take.lane
 
 
 class Tickets:
@@ -86,8 +86,8 @@ class Tickets:
         own, standing = self.by_owner.get(self.me), take.standing
         if own and own.call_id != take.call_id:
             is_outranked = own.priority >= standing.priority and standing.role != LEADS
-            # A wait for the whole key comes before one for a route.
-            if (refusal.scope and SCOPE not in own.costs) or (is_outranked and own.concerns(take)):
+            # A wait for the whole key comes before one in a lane.
+            if (refusal.lane and LANE not in own.costs) or (is_outranked and own.concerns(take)):
                 return
         is_exact = refusal.blocker == TIME
         back = refusal.wait if is_exact else max(refusal.wait, LONGEST_BLIND_WAIT)
@@ -95,7 +95,7 @@ class Tickets:
             take.call_id,
             standing.priority,
             self._arrival(take, now),
-            {**take.charges.costs, SCOPE: refusal.scope} if refusal.scope else take.charges.costs,
+            {**take.charges.costs, LANE: refusal.lane} if refusal.lane else take.charges.costs,
             min(take.max_in_flight, 1),
             now + back + GRACE,
         )

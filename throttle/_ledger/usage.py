@@ -18,11 +18,11 @@ from .._model.operations import (
     Refusal,
     Take,
 )
+from .._model.timers import EndlessTimers, Timers
 from .algorithms import METERS
 from .fixed_window import FixedWindow
 from .holds import Holds
 from .meter import Meter
-from .timers import EndlessTimers, Timers
 
 NOBODY: Mapping[str, int] = {}
 _NO_WAIT = (0, TIME)

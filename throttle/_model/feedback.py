@@ -153,3 +153,7 @@ def _amount(value: Any, what: str) -> Any:
 
 def _seconds(value: Duration | None, what: str) -> float | None:
     return None if value is None else duration(value, what) / SECOND
+
+
+NOTHING_AMISS = Feedback()
+NOTHING_TO_READ = Feedback()  # as in parsed data, which counts as accepted

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from . import causes
 from .charges import Charges, Rate
 from .checks import MAX_WAIT, SECOND
-from .feedback import MAX_PAUSE, Quota
 from .results import Learned
 from .rule import Rule
 
@@ -28,14 +27,6 @@ PASSES_BY, JOINS, LEADS, SKIPS = range(4)
 
 # The ending: how far a call has come. One that is CANCELLED never began.
 RUNNING, RETURNED, FAILED, CANCELLED = range(4)
-
-# The outcome: what a learner is told of a request. It may have been counted although it is UNREAD.
-# One that was refused for the sake of another scope, or through its OWN_FAULT, shows no limit here.
-ACCEPTED, REFUSED, DOUBTFUL, UNREAD, UNSENT, REFUSED_ELSEWHERE, OWN_FAULT = range(7)
-
-# A scope is what one learner looks after: a whole key, a route, or a quota that routes share.
-WHOLE_KEY = 1
-ONLY_THE_KEY = (WHOLE_KEY,)
 
 
 class Standing:
@@ -64,14 +55,13 @@ PASSING_BY = Standing()
 class Take:
     """Admit a call, or spend nothing. It gives a `Verdict`.
 
-    A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. One that
-    `reports` will tell the learners its reply. It draws on those of its `scopes` that exist, and
-    heeds their caution only if it `is_patient`.
+    A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. Here and
+    elsewhere, `learning` is opaque: only `_learning` makes or reads it.
     """
 
     __slots__ = (
-        *("charges", "call_id", "hold", "max_in_flight", "refundable", "reports", "standing"),
-        *("scopes", "is_patient", "rules_age", "waits_for_ever"),
+        *("charges", "call_id", "hold", "max_in_flight", "refundable", "standing"),
+        *("learning", "lane", "rules_age"),
     )
 
     def __init__(
@@ -81,32 +71,30 @@ class Take:
         hold: int = 0,
         max_in_flight: int = 0,
         refundable: bool = False,
-        reports: bool = False,
         standing: Standing = PASSING_BY,
-        scopes: Sequence[int] = ONLY_THE_KEY,
-        is_patient: bool = False,
+        learning: Any = None,
+        lane: int = 0,
     ) -> None:
         self.charges = charges
         self.call_id = call_id
         self.hold = hold
         self.max_in_flight = max_in_flight
         self.refundable = refundable
-        self.reports = reports
         self.standing = standing
-        self.scopes = scopes
-        self.is_patient = is_patient
-        self.waits_for_ever = False
+        self.learning = learning
+        self.lane = lane  # that it was last refused for
         self.rules_age = charges.age() if charges.age else 0
 
 
 class Refusal:
     """A no. The call should not pass before `wait`, but may after `recheck`, if that is set.
 
-    `cause` is one of `causes`, and `name` says which of its kind. `scope` is set if only a route's
-    calls are stopped. `hint` is a guess at a wait that cannot be known.
+    `cause` is one of `causes`, and `name` says which of its kind. `lane` is set if only some of the
+    key's calls are stopped, and is the same for those. `hint` is a guess at a wait that cannot be
+    known.
     """
 
-    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "scope", "hint")
+    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "lane", "hint")
 
     def __init__(
         self,
@@ -116,7 +104,7 @@ class Refusal:
         recheck: int = 0,
         cause: str = causes.RULE,
         name: str = "",
-        scope: int = 0,
+        lane: int = 0,
     ) -> None:
         self.wait = wait if wait < MAX_WAIT else MAX_WAIT
         self.rule = rule
@@ -124,7 +112,7 @@ class Refusal:
         self.recheck = recheck
         self.cause = cause
         self.name = name
-        self.scope = scope
+        self.lane = lane
         self.hint = 0
 
     @property
@@ -133,44 +121,25 @@ class Refusal:
         return causes.reason_for(self.cause, self.name, self.rule)
 
     @property
+    def is_advisory(self) -> bool:
+        """Whether it is no evidence of a limit, and so stops only those who will wait."""
+        return self.cause == causes.CAUTION
+
+    @property
+    def is_vendors_quota(self) -> bool:
+        """Whether the vendor has said that its quota is spent."""
+        return self.cause == causes.QUOTA
+
+    @property
+    def is_vendors_wait(self) -> bool:
+        """Whether the vendor has asked for this wait."""
+        is_pause = self.cause == causes.PAUSE and self.name == causes.ASKED_BY_VENDOR
+        return is_pause or self.cause == causes.RETRY_AFTER
+
+    @property
     def retry_after(self) -> float:
         """The wait in seconds. A hint has a floor, so that retrying on it does not spin."""
         return (max(self.wait, self.hint, MIN_HINT) if self.blocker else self.wait) / SECOND
-
-
-class Departure(NamedTuple):
-    """A scope's note of a call that left, `at` seconds after it was `born`.
-
-    `sent` has the totals by unit so far, this call included, and `flying` counts the others.
-    """
-
-    scope: int
-    born: int
-    at: float
-    sent: Mapping[str, int]
-    flying: int
-    accepted: int
-
-
-class Reply(NamedTuple):
-    """What one scope is to hear of a request. With no `departure`, it had not seen that leave.
-
-    `wait` is the seconds that the vendor asked for. `caller` is the same for a call's retries.
-    `room` is the least that any quota had left, this scope's or another's. `strangers` are the
-    calls on their way that may draw on this scope without its knowing.
-    """
-
-    scope: int
-    departure: Departure | None
-    outcome: int
-    costs: Mapping[str, int]
-    wait: float = 0.0
-    quotas: Sequence[Quota] = ()
-    caller: int = 0
-    room: float = 0.0
-    strangers: int = 0
-    max_pause: float = MAX_PAUSE
-    is_unreadable: bool = False
 
 
 class Receipt:
@@ -180,20 +149,20 @@ class Receipt:
     that the store was down.
     """
 
-    __slots__ = ("payers", "stamp", "epoch", "departures", "from_stand_in")
+    __slots__ = ("payers", "stamp", "epoch", "learning", "from_stand_in")
 
     def __init__(
         self,
         payers: Sequence[Rate] = (),
         stamp: int = 0,
         epoch: int = 0,
-        departures: Sequence[Departure] = (),
+        learning: Any = None,
         from_stand_in: bool = False,
     ) -> None:
         self.payers = payers
         self.stamp = stamp
         self.epoch = epoch
-        self.departures = departures
+        self.learning = learning
         self.from_stand_in = from_stand_in
 
 
@@ -210,7 +179,7 @@ class Finish:
     It gives when the call's charge lands, and whether the slot was still there.
     """
 
-    __slots__ = ("call_id", "receipt", "ending", "slot_id", "changes", "replies")
+    __slots__ = ("call_id", "receipt", "ending", "slot_id", "changes", "learning")
 
     def __init__(
         self,
@@ -219,14 +188,14 @@ class Finish:
         ending: int,
         slot_id: int = 0,
         changes: Sequence[tuple[Rate, int]] = (),
-        replies: Sequence[Reply] = (),
+        learning: Any = None,
     ) -> None:
         self.call_id = call_id
         self.receipt = receipt
         self.ending = ending
         self.slot_id = slot_id
         self.changes = changes
-        self.replies = replies
+        self.learning = learning
 
 
 class Renew:
@@ -302,27 +271,24 @@ class Note(NamedTuple):
     wanted: Sequence[str] | None
 
 
-class Publish(NamedTuple):
-    """Give a scope on Redis the learner's state and gates, as of entry `number` of its log."""
+class Learn(NamedTuple):
+    """Give an account on Redis what a process has worked out for its learning."""
 
-    scope: int
-    born: int
-    number: int
-    state: str
-    gates: Sequence[Any]
+    learning: Any
 
 
-Operation = Take | Finish | Renew | Peek | Pause | Reset | Note | Publish
+Operation = Take | Finish | Renew | Peek | Pause | Reset | Note | Learn
 
 
 def timers_named_by(operation: Operation) -> Sequence[int]:
-    """Return the calls, slots and scopes that an operation names."""
+    """Return the timers that an operation names."""
     if isinstance(operation, Finish):
-        return [operation.call_id, operation.slot_id, *(reply.scope for reply in operation.replies)]
+        learned = operation.learning.timer_ids() if operation.learning else ()
+        return [operation.call_id, operation.slot_id, *learned]
     if isinstance(operation, Renew):
         return [operation.call_id]
     take = operation.take if isinstance(operation, Peek) else operation
-    return take.scopes if isinstance(take, Take) and take.charges.learns else ()
+    return take.learning.timer_ids() if isinstance(take, Take) and take.learning else ()
 
 
 def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
@@ -330,6 +296,5 @@ def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
     paid = zip(receipt.payers, take.charges.items, strict=False) if receipt else ()
     refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
     slot_id = take.call_id if take.max_in_flight else 0
-    departures = receipt.departures if receipt else ()
-    replies = [Reply(each.scope, each, UNSENT, take.charges.costs) for each in departures]
-    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds, replies)
+    unsent = receipt and receipt.learning and receipt.learning.unsent(take.charges.costs)
+    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds, unsent)

@@ -14,11 +14,11 @@ from .._api.repeats import prepare_repeat
 from .._engine.call import OVER, Call
 from .._engine.level import levels_of
 from .._engine.terms import Terms
+from .._learning.features import Features, features_of_route
 from .._model import causes
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import RETURNED
-from .._model.route import Route, route_of
 from .._system.locks import put_off_if_locked
 from ..http import feedback, retry_after
 from ._routes import host_and_port, key_of_url, route_for
@@ -92,7 +92,7 @@ class Limits:
             )
         self._limiter = limiter or RateLimiter(learn=True, name=f"{library} client")
         core = core_of(self._limiter)
-        self._learns = any(each.policy.reader for each in core.chain())
+        self._learns = any(each.policy.learning for each in core.chain())
         self._terms = Terms(
             *("block", given.get("max_wait"), given.get("hold", 5)),
             pause_on=None if self._learns else _wait_after,
@@ -107,7 +107,12 @@ class Limits:
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
         self._route: Any = route
-        checks: Sequence[Any] = (core.home.check_key, core.check_cost, priority_of, route_of)
+        checks: Sequence[Any] = (
+            core.home.check_key,
+            core.check_cost,
+            priority_of,
+            features_of_route,
+        )
         for check, (what, value) in zip(
             checks, (*self._selectors.items(), ("route", route)), strict=True
         ):
@@ -122,7 +127,7 @@ class Limits:
         if self._is_by_host and (key := key_of_url(str(url)))[0]:
             core_of(self._limiter).key_by_host().add(key)
 
-    def call_for(self, request: Any, default_route: Callable[[], Route]) -> Call:
+    def call_for(self, request: Any, default_route: Callable[[], Features]) -> Call:
         """Return a call that has yet to start."""
         key, cost, priority = (
             selector(request) if callable(selector) else selector
@@ -131,13 +136,13 @@ class Limits:
         core = core_of(self._limiter)
         if self._is_by_host:
             core.key_by_host().note_request(key, core.name)
-        levels = levels_of(core, key, cost, None)
-        call, route = Call(levels, cost, priority_of(priority), self._terms), self._route
-        if self._learns and route is None:
-            call.route = default_route()
-        elif self._learns:
-            call.route = route_of(route(request) if callable(route) else route)
-        return call
+        route = self._route
+        if self._learns:
+            route = (
+                default_route() if route is None else route(request) if callable(route) else route
+            )
+        levels = levels_of(core, key, cost, None, route=route)
+        return Call(levels, cost, priority_of(priority), self._terms)
 
     async def send(self, exchange: Exchange) -> Any:
         """Wait for room, send, and send again for as long as that is refused and may be."""

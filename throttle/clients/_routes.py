@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._engine.hosts import Host
-from .._model.route import Route, route_to
+from .._learning.features import Features, Kind, feature, features_of_url
 
 _CREDENTIALS = frozenset(
     (
@@ -19,6 +19,14 @@ _CREDENTIALS = frozenset(
 )
 _CREDENTIAL_IN_URL = re.compile(r"[?&](?:key|api_?key|access_token)=([^&#]*)")
 _SIGNER = re.compile(r'(?:Credential|oauth_token|username|keyId)="?([^/",\s]+)')
+
+# These say nothing of who is calling or for what, and most are new at each request.
+_IDLE_HEADERS = frozenset(
+    (
+        *("host", "connection", "accept-encoding", "content-length", "date", "x-amz-date"),
+        *("idempotency-key", "x-request-id", "traceparent", "x-stainless-retry-count"),
+    )
+)
 
 _SMALL_BODY = 4096  # bytes. A larger one is searched, and not parsed.
 _MODEL = re.compile(rb'"model"\s{0,9}:\s{0,9}"([^"\\]{1,200})"')
@@ -36,18 +44,21 @@ def key_of_url(text: str) -> Host:
     return url.hostname or "", url.port or (443 if url.scheme in ("https", "wss") else 80)
 
 
-def route_for(request: Any, body: object) -> Route:
-    """The default route: the method, the path, the credential, and a JSON body's model."""
-    url = str(request.url)
-    return route_to(url, request.method.upper(), f"{credential_of(request, url)} {_model_in(body)}")
-
-
-def credential_of(request: Any, url: str) -> str:
-    """Return what says who is calling."""
-    found = [str(value) for name, value in request.headers.items() if name.lower() in _CREDENTIALS]
-    # A signature differs from one request to the next, and its signer does not.
-    found = [signer[1] if (signer := _SIGNER.search(each)) else each for each in found]
-    return " ".join(found + _CREDENTIAL_IN_URL.findall(url) if "?" in url else found)
+def route_for(request: Any, body: object) -> Features:
+    """The default route: the method, the URL, the headers and a JSON body's model."""
+    url, model = str(request.url), _model_in(body)
+    credentials, others = [], [feature(Kind.MODEL, 0, model)] if model else []
+    for name, value in request.headers.items():
+        if (name := str(name).lower()) in _CREDENTIALS:
+            # A signature differs from one request to the next, and its signer does not.
+            credentials.append(signer[1] if (signer := _SIGNER.search(str(value))) else str(value))
+            others.insert(0, feature(Kind.HEADER, name, credentials[-1]))
+        elif name not in _IDLE_HEADERS:
+            others.append(feature(Kind.HEADER, name, str(value)))
+    credential = " ".join(
+        credentials + _CREDENTIAL_IN_URL.findall(url) if "?" in url else credentials
+    )
+    return features_of_url(url, request.method.upper(), f"{credential} {model}", others)
 
 
 def _model_in(body: object) -> str:

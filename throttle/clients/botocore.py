@@ -10,15 +10,17 @@ from typing import Any, TypeVar, Unpack
 
 from .._api.limiter import RateLimiter
 from .._engine.call import Call, run_rest
+from .._learning.features import Features, Kind, feature, features_of_url
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import FAILED, RETURNED
-from .._model.route import Route, route_to
 from ._limits import Limits, Options, already_limited, check_version
 
 __all__ = ["attach"]
 
 _Client = TypeVar("_Client")
 _LOWEST_VERSION = "1.35.0"
+_KEPT = "throttle_features"  # in a call's context
+_LONGEST_NAME = 1024
 _MODEL = re.compile(r"/model/([^/]+)/")  # of Bedrock
 
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -51,6 +53,7 @@ def attach(
     # The signer hears this event next, so a wait leaves the signature fresh. Its own
     # `before-sign` would not do: that is also sent for a presigned URL, which is no request.
     service = own["meta"].service_model.service_id.hyphenize()
+    events.register_first("before-parameter-build", _note_parameters)
     events.register_first(f"request-created.{service}", hooks.before_signing)
     events.register_first("response-received", hooks.after_reply)
     _attached.add(client)
@@ -67,7 +70,7 @@ class _Hooks:
         if unsigned := self._attempt.get():  # Signing it failed.
             unsigned.abandon(may_wait=True)
         prepared = request.prepare()
-        call = self._limits.call_for(prepared, lambda: self._route_for(prepared, event_name))
+        call = self._limits.call_for(prepared, lambda: self._route_for(request, event_name))
         weakref.finalize(request, call.abandon)  # An interrupt or a bad reply skips the other hook.
         try:
             call.start()
@@ -84,7 +87,18 @@ class _Hooks:
             finally:
                 call.abandon()
 
-    def _route_for(self, request: Any, operation: str) -> Route:
+    def _route_for(self, request: Any, operation: str) -> Features:
         model = _MODEL.search(request.url)
         signer = self._credentials and self._credentials.access_key
-        return route_to(f"/{operation}", context=f"{signer} {model and model[1]}")
+        others = [
+            feature(Kind.HEADER, "authorization", str(signer)),
+            *request.context.get(_KEPT, ()),
+        ]
+        path = f"/before-send.{operation.partition('.')[2]}"  # as stored scopes have it
+        return features_of_url(path, "", f"{signer} {model and model[1]}", others)
+
+
+def _note_parameters(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    """Keep as features those that name something, such as a table, a bucket or a queue."""
+    names = ((name, value) for name, value in params.items() if isinstance(value, str))
+    context[_KEPT] = [feature(Kind.PARAMETER, name, value[:_LONGEST_NAME]) for name, value in names]

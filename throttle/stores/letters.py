@@ -80,7 +80,7 @@ class Letter:
     @property
     def must_not_repeat(self) -> bool:
         return any(
-            type(each) is Finish and (each.changes or each.replies or each.ending == CANCELLED)
+            type(each) is Finish and (each.changes or each.learning or each.ending == CANCELLED)
             for _, each in self.parts
         )
 

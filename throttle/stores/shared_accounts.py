@@ -208,7 +208,7 @@ def _from_stand_in(answer: Any) -> Any:
     if isinstance(answer, Refusal):
         answer.recheck = _STAND_IN_RECHECK
     if isinstance(answer, Receipt) and answer is not PAID:
-        return Receipt(answer.payers, answer.stamp, answer.epoch, answer.departures, True)
+        return Receipt(answer.payers, answer.stamp, answer.epoch, answer.learning, True)
     return answer
 
 

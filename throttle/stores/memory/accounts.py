@@ -319,7 +319,7 @@ def _compact(account: Account, now: int) -> Meter | Account | None:
     has_calls = (account.holds and account.holds.timers.count) or (
         account.slots and account.slots.count
     )
-    has_learned = account.scopes and account.scopes.timers.count
+    has_learned = any(timers.count for timers in account.learning_timers())
     if has_calls or account.pause or has_learned or len(account.meters) > 1:
         return account
     meter = next(iter(account.meters.values()), None)

@@ -3,11 +3,19 @@
 from hashlib import sha1
 from importlib.resources import files
 
-_PARTS = (
-    *("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket", "shortcut"),
-    *("timers", "holds", "tickets", "allowance", "scopes", "usage", "account"),
-    *("codec", "main"),
-)
+from ..._learning import replay
 
-SCRIPT = "".join((files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS)
+
+def _read(*parts: str) -> str:
+    return "".join(
+        (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in parts
+    )
+
+
+SCRIPT = (
+    _read("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket")
+    + _read("shortcut", "timers", "holds", "tickets")
+    + replay.SCRIPT
+    + _read("usage", "account", "codec", "main")
+)
 SHA = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()

@@ -9,31 +9,28 @@ from typing import Any
 
 from redis import ResponseError
 
-from ..._ledger.scopes import add_report
+from ..._learning import replay
 from ..._model.charges import Charges, Rate
 from ..._model.checks import SECOND
 from ..._model.operations import (
     PAID,
     PASSING_BY,
     UNTIL_RENEWED,
-    Departure,
     Finish,
+    Learn,
     Note,
     Operation,
     Pause,
     Peek,
-    Publish,
     Receipt,
     Refusal,
     Renew,
-    Reply,
     Reset,
     Snapshot,
     Take,
 )
 from ..._system.clock import wall_micros
 from ..letters import BadRecord, Letter
-from .folding import first_gates, folded, publication, reply_to_send
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
@@ -79,10 +76,10 @@ class Request:
         return [*map(answers_in, self.letters, outcomes)]
 
     def publish(self, to_fold: Sequence[Any]) -> None:
-        """Fold the scopes that the script asks for, and have the results follow at once."""
+        """Replay the logs that the script hands over, and have the results follow at once."""
         addresses = {self.keys[to.id]: to for letter in self.letters for to, _ in letter.parts}
         self.letters[-1].follow_ups = [
-            Letter([(addresses[key], publication(number, scope))]) for key, number, scope in to_fold
+            Letter([(addresses[key], replay.publication(*rest))]) for key, *rest in to_fold
         ]
 
     def _operation(self, operation: Operation, now: int | None) -> bytes:
@@ -97,7 +94,7 @@ class Request:
                 *(operation.call_id, receipt.stamp, receipt.epoch),
                 *(operation.ending, operation.slot_id),
                 [(self._rate(rate, now, 0), change) for rate, change in operation.changes],
-                operation.replies and _replies(operation.replies),
+                replay.report_to_send(operation.learning) if operation.learning else False,
             )
         if type(operation) is Renew:
             return _items("renew", operation.call_id, _or_false(operation.hold))
@@ -108,8 +105,8 @@ class Request:
         if type(operation) is Note:
             changes = {field: change or False for field, change in operation.changes.items()}
             return _items("note", changes, dict.fromkeys(operation.wanted or (), True) or False)
-        assert type(operation) is Publish
-        return _items("publish", *operation)
+        assert type(operation) is Learn
+        return _items("learn", *operation.learning)
 
     def _take(self, take: Take, now: int | None) -> bytes:
         charges, standing = take.charges, take.standing
@@ -119,13 +116,12 @@ class Request:
         numbers = number, take.call_id, take.hold, take.max_in_flight, _BOOLS[take.refundable]
         if standing is PASSING_BY and not (take.rules_age or charges.learns):
             return b"%d,%d,%d,%d,%b" % numbers  # The script has defaults for the rest.
-        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%b,[%b],%b" % (
-            *(*numbers, _BOOLS[take.reports], take.rules_age),
+        question = replay.question_to_send(take.learning) if charges.learns else False
+        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%d" % (
+            *(*numbers, _encode(question).encode(), take.rules_age),
             *(standing.role, standing.priority, standing.waited),
             _encode(standing.ahead).encode() if standing.ahead else b"false",
-            *(standing.slots_ahead, _BOOLS[take.is_patient]),
-            b",".join([b"%d" % scope for scope in take.scopes]),
-            _BOOLS[take.waits_for_ever],
+            *(standing.slots_ahead, take.lane),
         )
 
     def encoded(self, charges: Charges, now: int | None, hold: int) -> bytes:
@@ -134,9 +130,7 @@ class Request:
             (amount, rule.unit, *[self._rate(rate, now, hold) for rate in rates if rate])
             for rule, *rates, amount in charges.items
         ]
-        learns: object = False
-        if charges.learns:
-            learns = first_gates()
+        learns = charges.learns and replay.first_gates()
         return _encode([charges.costs, charges.exempt, learns, items]).encode()
 
     def _rate(self, rate: Rate, now: int | None, hold: int) -> list[Any]:
@@ -185,10 +179,6 @@ def _or_false(value: object) -> object:
     return False if value is None else value  # A null would be true to Lua.
 
 
-def _replies(replies: Sequence[Reply]) -> list[Any]:
-    return [*map(reply_to_send, replies)]
-
-
 def answers_in(letter: Letter, outcome: list[Any] | str | None) -> Sequence[Any] | Exception:
     """Return the answers to a letter, or its error."""
     if isinstance(outcome, str):
@@ -204,16 +194,16 @@ def _answer(operation: Operation, answer: Any) -> Any:
             return PAID
         if not answer[0]:
             return _refusal(operation.charges, *answer[1:])
-        _, stamp, epoch, departures, *roles = answer
+        _, stamp, epoch, cleared, *roles = answer
         paying = zip(operation.charges.items, roles, strict=True)
         payers: list[Any] = [item[role - 2] for item, role in paying]
-        return Receipt(payers, stamp, epoch, [Departure(*each) for each in departures or ()])
+        return Receipt(payers, stamp, epoch, replay.clearance_in(cleared) if cleared else None)
     if type(operation) is Peek:
-        refusal, usage, in_flight, paused_for, scopes, meters, now = answer
+        refusal, usage, in_flight, paused_for, learned, meters, now = answer
         refusal = _refusal(operation.take.charges, *refusal) if refusal else None
         snapshot = Snapshot(refusal, usage, in_flight, paused_for, meters)
-        if scopes:
-            add_report(snapshot, [*map(folded, scopes)], operation, now)
+        if learned:
+            replay.add_report_in(learned, snapshot, operation, now)
         return snapshot
     return answer or {} if type(operation) is Note else answer
 

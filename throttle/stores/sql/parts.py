@@ -72,7 +72,8 @@ class PartsInBulk(Parts):
         self._tries = 0
 
     def expect(self, account: bytes, kinds: Iterable[str], numbers: Collection[int]) -> None:
-        self._expected[account] = (list(kinds), numbers)
+        _, known = self._expected.get(account, ((), ()))
+        self._expected[account] = (list(kinds), {*known, *numbers})
 
     def catch_up(self) -> None:
         width, self._tries = _WIDTHS[min(self._tries, len(_WIDTHS) - 1)], self._tries + 1
@@ -90,7 +91,9 @@ class PartsInBulk(Parts):
 
     def timers(self, account: bytes, kind: str, numbers: Sequence[int]) -> list[TimerRow]:
         rows = self._rows.get((account, kind), {})
-        if account not in self._widths or not {*numbers} <= {*rows, *self._expected[account][1]}:
+        kinds, expected = self._expected[account]
+        if account not in self._widths or not {*numbers} <= {*rows, *expected}:
+            self._expected[account] = kinds, {*expected, *numbers}
             self._need_more(account)
         return [rows[number] for number in numbers if number in rows]
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ..._ledger.timers import Timer, Timers
+from ..._model.timers import Timer, Timers
 from .parts import Parts, TimerRow
 from .transaction import Writes, to_json
 

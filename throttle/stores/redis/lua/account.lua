@@ -20,7 +20,7 @@ local function fit(take, ahead, slots_ahead, looks_only)
     local hint = min(floor(max(0, now - (account.slot_taken_at or account.at)) / SLOT_HINT), recheck)
     refusal = worse(refusal, { 0, 0, SLOT, recheck, 'slots', '', 0, hint })
   end
-  local learned = take.learns and not take.exempt and use.scopes.refusal(take, ahead)
+  local learned = take.learns and not take.exempt and use.learning.refusal(take, ahead)
   if learned and not (refusal and learned[CAUSE] == 'caution') then
     refusal = worse(refusal, learned)
   end
@@ -47,7 +47,7 @@ local function judge(take, looks_only)
     for _, ticket in ipairs(better) do recheck = min(recheck, ticket.expires - now) end
   end
   refusal = refusal or NONE
-  return { refusal[WAIT] or 0, refusal[BLAMED] or 0, LINE, recheck, 'line', '', refusal[SCOPE] or 0, 0 }
+  return { refusal[WAIT] or 0, refusal[BLAMED] or 0, LINE, recheck, 'line', '', refusal[LANE] or 0, 0 }
 end
 
 local function forget_meter(id)
@@ -62,8 +62,9 @@ local function advance()
       use.holds.count(hold[ABOUT], -1)
       land(hold[ABOUT][2], hold[ENDS])
     end
-    while use.timers.pop_ended('slot') or use.timers.pop_ended('sender') do end
-    while use.timers.pop_ended('scope') do end
+    for kind in pairs(account.timers) do
+      while use.timers.pop_ended(kind) do end
+    end
   end
   if count_of('hold') == 0 then account.held = nil end
   for id, meter in pairs(account.meters) do
@@ -73,7 +74,7 @@ local function advance()
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.tickets.expire() end
   if account.learner then
-    local is_readable, is_current = pcall(use.scopes.inherit, account.learner)
+    local is_readable, is_current = pcall(use.learning.inherit, account.learner)
     account.learner = is_readable and is_current and account.learner or nil
   end
 end
@@ -93,7 +94,7 @@ end
 local function admit(take, payers)
   hash.is_changed = true
   step_aside(take)
-  local id, stamp, amounts, departures = take.call_id, now, nil, nil
+  local id, stamp, amounts, cleared = take.call_id, now, nil, nil
   for rule, item in ipairs(take.items) do
     local amount, rate = item[1], item[payers[rule]]
     if amount > 0 and take.hold ~= 0 then
@@ -104,7 +105,7 @@ local function admit(take, payers)
       charge(rate, now, amount, take.refundable)
     end
   end
-  if take.learns and not take.exempt then departures = use.scopes.depart(take) end
+  if take.learns and not take.exempt then cleared = use.learning.depart(take) end
   if id == 0 then return 1 end
   if amounts then
     stamp = now + (take.hold < 0 and lease or take.hold)
@@ -115,7 +116,7 @@ local function admit(take, payers)
     account.slot_taken_at = now
   end
   if take.refundable then account.epoch = account.epoch or id end
-  return { 1, stamp, account.epoch or 0, departures or false, unpack(payers) }
+  return { 1, stamp, account.epoch or 0, cleared or false, unpack(payers) }
 end
 
 local function rewind()
@@ -126,7 +127,7 @@ local function rewind()
     pause.since, pause.ends = now, now + pause.ends - pause.since
   end
   if account.tickets then use.tickets.alert(account.tickets) end
-  if count_of('scope') > 0 then use.scopes.rewind() end
+  if account.timers then use.learning.rewind() end
   account.epoch, account.tickets, hash.is_changed = nil, nil, true
 end
 
@@ -162,7 +163,7 @@ function builders.operations()
     if account.tickets then use.tickets.alert(account.tickets) end
   end
 
-  function operations.finish(id, stamp, epoch, ending, slot_id, changes, replies)
+  function operations.finish(id, stamp, epoch, ending, slot_id, changes, report)
     local had_slot = slot_id > 0 and use.timers.pop('slot', slot_id) and true or false
     local hold = account.held and use.timers.get('hold', id)
     local about = hold and hold[ABOUT]
@@ -189,7 +190,7 @@ function builders.operations()
       use.holds.count(about, 1)
       use.timers.update('hold', hold)
     end
-    if replies[1] then use.scopes.hear(replies) end
+    if report then use.learning.hear(report) end
     if account.tickets then use.tickets.withdraw(id) end
     tell_of_change()
     return { stamp, had_slot }
@@ -223,18 +224,18 @@ function builders.operations()
       usage[rule] = { remaining, reset_after }
     end
     local paused_for = account.pause and account.pause.ends - now or 0
-    local scopes, meters = count_of('scope') > 0 and use.scopes.report() or {}, {}
+    local learned, meters = account.timers and use.learning.report(take) or {}, {}
     for id, meter in pairs(take.items[1] and NONE or account.meters) do
       local rate = meter.rate
       table.insert(meters, { id, rate[COUNT], rate[SIZE], use[rate[ALGORITHM]].used(meter, now) })
     end
-    return { judge(take, true), usage, count_of('slot'), paused_for, scopes, meters, now }
+    return { judge(take, true), usage, count_of('slot'), paused_for, learned, meters, now }
   end
 
   function operations.pause(length, reason)
     if not length then
       account.pause = nil
-      if count_of('scope') > 0 then use.scopes.resume() end
+      if account.timers then use.learning.resume() end
     elseif now + length > (account.pause and account.pause.ends or now) then
       account.pause = { since = now, ends = now + length, reason = reason }
     end
@@ -243,16 +244,15 @@ function builders.operations()
 
   function operations.reset(frees_slots)
     for id in pairs(account.meters) do forget_meter(id) end
-    use.timers.clear('hold')
-    use.timers.clear('flight')
-    use.timers.clear('scope')
-    if frees_slots then use.timers.clear('slot') end
+    for kind in pairs(account.timers or NONE) do
+      if kind ~= 'sender' and (kind ~= 'slot' or frees_slots) then use.timers.clear(kind) end
+    end
     account.held, account.pause, account.learner, account.epoch = nil, nil, nil, nil
     tell_of_change()
   end
 
-  function operations.publish(...)
-    if use.scopes.publish(...) then tell_of_change() end
+  function operations.learn(...)
+    if use.learning.publish(...) then tell_of_change() end
   end
 
   function operations.note(changes, wanted)

@@ -54,7 +54,7 @@ local MAX_WAIT = 36500 * 86400 * 1e6
 local TIME, RUNNING_CALLS, SLOT, LINE = 0, 1, 2, 3
 local PASSES_BY, JOINS, LEADS, SKIPS = 0, 1, 2, 3
 
--- A refusal is {wait, the number of the rule to blame, blocker, recheck, cause, name, scope, hint}.
-local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, SCOPE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
+-- A refusal is {wait, the number of the rule to blame, blocker, recheck, cause, name, lane, hint}.
+local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, LANE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
 local RUNNING, RETURNED, CANCELLED = 0, 1, 3
 

@@ -6,14 +6,13 @@
 -- A letter is [serial, whether it must not repeat, part...], and a part is [the key's number, its
 -- time or false for the server's, the operation, its arguments...]. wire.py has the rest.
 --
--- The reply is JSON: [alerts that the client must deliver, the scopes that it is to fold as [the
--- key's number, the scope's, the scope], each letter's outcome...]. An outcome is
+-- The reply is JSON: [alerts that the client must deliver, the logs that it is to replay as [the
+-- key's number, the log's, the log], each letter's outcome...]. An outcome is
 -- a list of answers, null for a repeat, or an error's text. If the calendars do not hold, nothing
 -- is done, and the reply is the server's time.
 
 local MEMORY = 120e6 -- longer than redis-py's ten retries take
 local ALERTS_TTL = 60000
-local ONLY_THE_KEY = { 1 }
 
 local request = cjson.decode(ARGV[1])
 local sender, may_repeat, valid, all_charges = request[2], request[4], request[6], request[7]
@@ -48,16 +47,14 @@ local function take_in(part)
     hold = part[6] or 0,
     max_in_flight = part[7] or 0,
     refundable = part[8],
-    reports = part[9] or false,
+    learning = part[9],
     rules_age = part[10] or 0,
     role = part[11] or PASSES_BY,
     priority = part[12] or 0,
     waited = part[13] or 0,
     ahead = part[14],
     slots_ahead = part[15] or 0,
-    is_patient = part[16],
-    scopes = part[17] or ONLY_THE_KEY,
-    waits_for_ever = part[18],
+    lane = part[16] or 0,
   }
 end
 
@@ -136,7 +133,7 @@ for at = 8, #request do
 end
 
 for key, each in pairs(hashes) do
-  for number, scope in pairs(each.to_fold or NONE) do table.insert(to_fold, { key, number, scope }) end
+  for number, log in pairs(each.to_fold or NONE) do table.insert(to_fold, { key, number, log }) end
   if each.is_changed then
     hash, account, now = each, each.account, each.now
     if hash.note then

@@ -15,11 +15,7 @@ function builders.tickets()
   end
 
   local function concerns(ticket, take)
-    local scope = ticket.costs['']
-    for _, number in ipairs(scope and take.scopes or NONE) do
-      if number == scope then return true end
-    end
-    return not scope
+    return (ticket.costs[''] or take.lane) == take.lane
   end
 
   local function arrival_of(take)
@@ -56,7 +52,7 @@ function builders.tickets()
 
   function tickets.leave(take, refusal)
     local own, at = own_ticket()
-    local costs = { [''] = refusal[SCOPE] > 0 and refusal[SCOPE] or nil }
+    local costs = { [''] = refusal[LANE] > 0 and refusal[LANE] or nil }
     if own and own.call_id ~= take.call_id then
       local is_outranked = own.priority >= take.priority and take.role ~= LEADS
       if (costs[''] and not own.costs['']) or (is_outranked and concerns(own, take)) then return end

@@ -1,4 +1,4 @@
-"""The model of a quota that replies show."""
+"""The model of a quota that replies report."""
 
 from __future__ import annotations
 
@@ -6,26 +6,31 @@ import math
 from dataclasses import dataclass, field
 
 from .._model import causes
-from .._model.allowance import Bucket, Gate
 from .._model.checks import CALLS, MAX_COUNT, REQUESTS
 from .._model.feedback import Quota
-from .._model.operations import Departure
-from .evidence import DELAY, JITTER, WINDOWS, Heard
-
-_UNDATED = 1.0  # seconds, after which to look again at a quota that does not say when it resets
-_ROUNDING = 2.0  # by which a reset can be late: whole seconds, against a Date in whole seconds
-_SHORT_WINDOW = 30  # seconds, up to which that lateness is worth keeping a log to avoid
-_CARRIED_OVER = 0.3  # of the limit, early in a window, is more than a rival would have spent
-_LARGEST_MARGIN = 0.2  # of the limit
-_MARGIN_LASTS = 30  # limits' worth of calls, about
-_TRICKLE = 1e-6  # as a rate: the bucket only probes, where the log says when there is room
-_MOST_DOUBT = 1.9
-_COST_SAMPLES = 100  # calls, over which an unstated cost is averaged
-_COST_SPREAD = 4  # times the usual, that such a cost can be
+from .gates import Bucket, Gate
+from .messages import Departure
+from .observations import Observation
+from .tuning import (
+    CARRIED_OVER,
+    COST_SAMPLES,
+    COST_SPREAD,
+    DELAY,
+    JITTER,
+    LARGEST_MARGIN,
+    MARGIN_LASTS,
+    MOST_DOUBT,
+    ROUNDING,
+    SHORT_WINDOW,
+    SUDDEN_FALL,
+    TRICKLE,
+    UNDATED,
+    WINDOWS,
+)
 
 
 @dataclass(slots=True)
-class ShownQuota:
+class ReportedQuota:
     """Hypothesis: `remaining` was true when the server counted the call, and we know what we sent.
 
     The gate's bucket is our own account of what is left, which each reply corrects. It refills
@@ -36,12 +41,12 @@ class ShownQuota:
     gate: Gate
     limit: float = 0.0
     window: float = 0.0  # as stated, or else the longest reset
-    longest: float = _UNDATED  # reset ever given, which bounds every wait
+    longest: float = UNDATED  # reset ever given, which bounds every wait
     reset_at: float = 0.0
     refills: bool = False
     is_dated: bool = True  # whether replies say when it resets
     spare: float = 0.0  # what is left beyond the bucket's level
-    margin: float = 0.0  # left for rivals
+    margin: float = 0.0  # left for other clients
     doubt: float = 0.0  # recent signs that our own log does not explain what is used
 
     # Of the latest call to leave that has been answered.
@@ -52,47 +57,59 @@ class ShownQuota:
     lows: list[list[float]] = field(default_factory=list)  # [counted by, remaining], ascending
     samples: float = 0.0
 
-    # Calls that left before the quota was found, and had no reply yet at that time.
-    strangers: int = 0
-    strangers_at: float = 0.0
-
     @classmethod
-    def first_shown(cls, quota: Quota, name: str, unit: str) -> ShownQuota:
-        return cls(Gate(causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, name, unit))
+    def first_reported(cls, quota: Quota) -> ReportedQuota:
+        return cls(
+            Gate(causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, quota.name, quota.unit)
+        )
 
-    def hear(self, quota: Quota, heard: Heard) -> bool:
-        """Take in what a reply said. Say whether this quota explains its refusal."""
-        left, gate = heard.departure, self.gate
-        may_be_old = heard.strangers is not None and heard.at < self.reset_at
+    def is_about(self, quota: Quota) -> bool:
+        return self.gate.name == quota.name and self.gate.unit == quota.unit
+
+    def has_fallen_suddenly(self, quota: Quota, seen: Observation) -> bool:
+        """Say whether a reply shows far less than our own calls explain."""
+        cost = seen.reply.costs.get(self.gate.unit, self.gate.usual)
+        spread = SUDDEN_FALL * (1 if quota.unit == REQUESTS else COST_SPREAD)
+        return quota.remaining < self._bucket().level + self.spare - spread * cost
+
+    def outlasts(self, seen: Observation) -> bool:
+        """Say whether it still holds, after an acceptance that does not mention it."""
+        return seen.departure.at < self.reset_at and self._bucket().level + self.spare >= 0
+
+    def hear(self, quota: Quota, seen: Observation) -> None:
+        """Take in what a reply said."""
+        left, gate = seen.departure, self.gate
+        may_be_old = not seen.reply.departure and seen.at < self.reset_at
         is_latest, old_limit = left.sent[CALLS] > self.number and not may_be_old, self.limit
         if is_latest:
             self.limit = max(quota.limit or self.limit, quota.remaining)
-            if gate.unit not in heard.costs and not heard.is_refusal:
+            if gate.unit not in seen.reply.costs and not seen.reply.is_refusal:
                 self._weigh_calls(quota, left)
-        cost = heard.costs.get(gate.unit, gate.usual)
-        is_short = quota.remaining < max(1, cost * (1 if gate.unit == REQUESTS else _COST_SPREAD))
+        cost = seen.reply.costs.get(gate.unit, gate.usual)
+        is_short = quota.remaining < max(1, cost * (1 if gate.unit == REQUESTS else COST_SPREAD))
         is_dated = quota.reset_after is not None or quota.window is not None
-        explains = heard.is_refusal and is_dated and is_short
+        explains = seen.reply.is_refusal and is_dated and is_short
         if explains and self.limit == old_limit:
-            self.margin = min(self.margin + cost, _LARGEST_MARGIN * self.limit)
+            self.margin = min(self.margin + cost, LARGEST_MARGIN * self.limit)
             self.doubt += is_latest
         elif self.margin or self.doubt:
-            fade = 1 - min(1.0, cost / (_MARGIN_LASTS * max(self.limit, 1)))
+            fade = 1 - min(1.0, cost / (MARGIN_LASTS * max(self.limit, 1)))
             self.margin, self.doubt = self.margin * fade, self.doubt * fade
         if is_latest:
             if quota.remaining > self.remaining and self._bucket().probes:
-                self.reset_at = min(self.reset_at, heard.at)  # A new window has begun.
+                self.reset_at = min(self.reset_at, seen.at)  # A new window has begun.
             self.number, self.left_at, self.remaining = left.sent[CALLS], left.at, quota.remaining
             self.is_dated = is_dated
-        self._correct(quota, heard, cost, is_latest)
-        if explains and heard.wait and not self.refills:  # Retry-After beats the reset.
-            self.reset_at = self._bucket().opens = heard.at + heard.wait
-        return explains
+        self._correct(quota, seen, cost, is_latest)
+        if explains and seen.reply.wait and not self.refills:  # Retry-After beats the reset.
+            self.reset_at = self._bucket().opens = seen.at + seen.reply.wait
 
-    @property
-    def is_overdrawn(self) -> bool:
-        """Whether a call has gone that it had no room for."""
-        return self._bucket().level + self.spare < 0
+    def refund(self, seen: Observation) -> None:
+        """Give back the cost of a call that did not draw on it after all."""
+        bucket, cost = self._bucket(), seen.reply.costs.get(self.gate.unit, self.gate.usual)
+        bucket.level = max(bucket.level, min(bucket.level + cost, self.remaining - self.spare))
+        if self.gate.log:
+            seen.recount_in(self.gate.log, cost)
 
     def report(self, at: float) -> Quota:
         """Return the quota as it is now believed to stand."""
@@ -125,37 +142,36 @@ class ShownQuota:
         """Learn what a call costs from how far the quota has fallen."""
         gate, calls = self.gate, left.sent[CALLS] - self.number
         if not self.number:
-            gate.usual = min(self.limit - quota.remaining, self.limit / _COST_SPREAD)
+            gate.usual = min(self.limit - quota.remaining, self.limit / COST_SPREAD)
             return
         regained = self._bucket().rate * (left.at - self.left_at) if self.refills else 0.0
         fall = min(self.remaining + regained, self.limit) - quota.remaining
         if self.refills or fall >= 0:  # or else it has been reset
-            self.samples = min(self.samples + calls, max(calls, _COST_SAMPLES))
+            self.samples = min(self.samples + calls, max(calls, COST_SAMPLES))
             gate.usual = max(0.0, gate.usual + (fall - calls * gate.usual) / self.samples)
 
-    def _correct(self, quota: Quota, heard: Heard, cost: float, is_latest: bool) -> None:
+    def _correct(self, quota: Quota, seen: Observation, cost: float, is_latest: bool) -> None:
         """Bring our own account between the least and the most that the replies allow."""
-        bucket, left, at = self._bucket(), heard.departure, heard.at
+        bucket, left, at = self._bucket(), seen.departure, seen.at
         own = (bucket.level if bucket.probes else bucket.level_at(at)) + self.spare
-        each = heard.average_cost(self.gate.unit, self.gate.usual)
+        each = seen.average_cost(self.gate.unit, self.gate.usual)
         is_current = at < self.reset_at
-        least = self._least_remaining(quota, heard)
+        least = self._least_remaining(quota, seen)
         if is_latest:
-            self._hear_of_return(quota, heard, cost)
+            self._hear_of_return(quota, seen, cost)
         rate = 0.0 if bucket.probes else bucket.rate
-        level = max(own, least - each * self._maybe_uncounted(heard))
+        level = max(own, least - each * seen.unanswered_since(self.left_at - DELAY))
         if is_latest:
-            later = heard.spent_since(self.gate.unit, self.gate.usual)
+            later = seen.spent_since(self.gate.unit, self.gate.usual)
             # Calls that left just after it may have overtaken it, and be in `remaining` already.
-            overtakers = 0.0 if self.margin > cost / 2 else min(later, each * heard.close_behind())
+            overtakers = 0.0 if self.margin > cost / 2 else min(later, each * seen.close_behind())
             if own > self.limit:  # We had no account yet.
-                level = self.limit - each * heard.history.count(left.at - self.window)
-                level = max(level + rate * (at - left.at), least - later - each * left.flying)
+                level = self.limit - each * seen.history.count(left.at - self.window)
+                level = max(level + rate * (at - left.at), least - later - each * left.in_flight)
             level = min(level, quota.remaining + rate * (at - left.at) - later + overtakers)
-        if heard.strangers is not None:  # It may be older than what has been heard already.
-            level = max(0.0, quota.remaining - each * heard.strangers)
-            level = min(level, own + cost) if is_current else level
-        if heard.is_refusal and quota.remaining < cost:
+        if not seen.reply.departure:  # It may be older than what has been heard already.
+            level = min(quota.remaining, own + cost) if is_current else quota.remaining
+        if seen.reply.is_refusal and quota.remaining < cost:
             level = min(level, quota.remaining)
         self.spare = min(
             round(self.margin) + rate * DELAY / 2 + cost * (self.gate.unit != REQUESTS),
@@ -167,24 +183,17 @@ class ShownQuota:
         if bucket.probes and at < self.reset_at and not self.gate.log:
             bucket.level, bucket.opens = max(bucket.level, 0.0), self.reset_at
             # Another call may arrive after the reset, and take the room that a probe would need.
-            if bucket.level >= cost or heard.unanswered_since(at - DELAY):
+            if bucket.level >= cost or seen.unanswered_since(at - DELAY):
                 bucket.opens = max(self.reset_at, at + DELAY)
         if self.gate.log and not is_latest:
-            heard.recount_in(self.gate.log, cost)
+            seen.recount_in(self.gate.log, cost)
         if not self.gate.log:
             lacking = min(cost, self.limit) + self.spare * (not bucket.probes)
             bucket.rate = max(bucket.rate, lacking / self.longest)
 
-    def _maybe_uncounted(self, heard: Heard) -> float:
-        """Count the unanswered calls that the server may count after the latest answered one."""
-        if heard.strangers is not None:
-            self.strangers, self.strangers_at = heard.strangers, heard.at
-        since = self.left_at - DELAY
-        return heard.unanswered_since(since) + (self.strangers if since < self.strangers_at else 0)
-
-    def _least_remaining(self, quota: Quota, heard: Heard) -> float:
+    def _least_remaining(self, quota: Quota, seen: Observation) -> float:
         """Return the least among the latest call and those that may have been counted after it."""
-        lows, counted_by = self.lows, min(heard.at, heard.departure.at + DELAY)
+        lows, counted_by = self.lows, min(seen.at, seen.departure.at + DELAY)
         while lows and lows[-1][1] >= quota.remaining:
             counted_by = max(counted_by, lows.pop()[0])
         lows.append([counted_by, quota.remaining])
@@ -192,33 +201,33 @@ class ShownQuota:
             del lows[0]
         return min(lows[0][1], self.remaining)
 
-    def _hear_of_return(self, quota: Quota, heard: Heard, cost: float) -> None:
+    def _hear_of_return(self, quota: Quota, seen: Observation, cost: float) -> None:
         """Work out how the quota comes back."""
-        bucket, left, used = self._bucket(), heard.departure, self.limit - quota.remaining
-        reset_after = (quota.window or _UNDATED) if quota.reset_after is None else quota.reset_after
+        bucket, left, used = self._bucket(), seen.departure, self.limit - quota.remaining
+        reset_after = (quota.window or UNDATED) if quota.reset_after is None else quota.reset_after
         self.window = quota.window or max(self.window, reset_after)
         self.longest = max(self.longest, reset_after)
         self.refills = bool(quota.refills and quota.limit and quota.reset_after is not None)
-        is_same = self._move_reset(quota, heard, reset_after)
+        is_same = self._move_reset(quota, seen, reset_after)
         if self.refills:
             bucket.probes = False
             if used > 0 and reset_after > 0:
                 bucket.rate = used / reset_after
             return
-        age = self.window - reset_after + (1 if quota.window else _ROUNDING)
-        each = heard.average_cost(self.gate.unit, self.gate.usual)
-        unexplained = used - each * heard.history.count(left.at - age - DELAY)
+        age = self.window - reset_after + (1 if quota.window else ROUNDING)
+        each = seen.average_cost(self.gate.unit, self.gate.usual)
+        unexplained = used - each * seen.history.count(left.at - age - DELAY)
         if unexplained >= cost:
-            self.doubt = max(self.doubt, _MOST_DOUBT + 1)
+            self.doubt = max(self.doubt, MOST_DOUBT + 1)
         # A weighted counter starts each window with what the last one carried over.
         was_weighted = not bucket.probes and self.number > left.sent[CALLS] - 1 and is_same
         is_early = reset_after > self.window / 2
         is_weighted = was_weighted or (
             is_early
-            and unexplained > _CARRIED_OVER * self.limit
+            and unexplained > CARRIED_OVER * self.limit
             and left.at > self.window - reset_after + 1
         )
-        if is_weighted and not heard.is_refusal and reset_after:
+        if is_weighted and not seen.reply.is_refusal and reset_after:
             if not was_weighted:
                 bucket.rate = max(unexplained, cost) / reset_after
             bucket.probes = False
@@ -226,34 +235,34 @@ class ShownQuota:
             bucket.probes, bucket.opens = True, self.reset_at
             # A rolling window may have room for the probe alone, so a quick reply is waited for.
             usual_rate = max(self.limit, cost, 1) / max(self.window, JITTER)
-            is_quick = heard.quickest < DELAY
+            is_quick = seen.timing.quickest < DELAY
             bucket.rate = min(usual_rate, max(cost, 1) / DELAY) if is_quick else usual_rate
-        self._keep_log(quota, heard, cost)
+        self._keep_log(quota, seen, cost)
 
-    def _move_reset(self, quota: Quota, heard: Heard, reset_after: float) -> bool:
+    def _move_reset(self, quota: Quota, seen: Observation, reset_after: float) -> bool:
         """Take in when the reply says that it resets. Say whether that is the reset we knew."""
-        counted_by = min(heard.at, heard.departure.at + DELAY)
+        counted_by = min(seen.at, seen.departure.at + DELAY)
         known, said = self.reset_at, counted_by + reset_after
-        is_same = heard.at < known and said < known + min(_ROUNDING, self.window / 2)
+        is_same = seen.at < known and said < known + min(ROUNDING, self.window / 2)
         if self.refills or not is_same:
             self.reset_at = said
         elif reset_after % 1:  # It is exact. But a slow reply may be a very late arrival.
-            self.reset_at = max(known, said) if counted_by < heard.at else said
+            self.reset_at = max(known, said) if counted_by < seen.at else said
         else:  # Each rounding of one reset narrows it down. But a rolling window's moves on.
             self.reset_at = said if self.gate.log and not quota.remaining else min(known, said)
         return is_same
 
-    def _keep_log(self, quota: Quota, heard: Heard, cost: float) -> None:
-        is_short = self.is_dated and self.window <= _SHORT_WINDOW + 1
-        if not (is_short and quota.limit and self.doubt < _MOST_DOUBT):
+    def _keep_log(self, quota: Quota, seen: Observation, cost: float) -> None:
+        is_short = self.is_dated and self.window <= SHORT_WINDOW + 1
+        if not (is_short and quota.limit and self.doubt < MOST_DOUBT):
             self.gate.log = None
             return
         # An epoch time makes a window that is not on the clock look a second longer than it is.
         span = quota.window or self.window - (self.window - 1 in WINDOWS)
         known = self.gate.log
         if self.gate.log is None or self.gate.log.span != span + JITTER:
-            self.gate.log = heard.history.as_log(self.limit, span + JITTER, heard.at, cost)
-        if self.gate.log is known or not heard.is_refusal:  # The history has no refused calls.
-            heard.recount_in(self.gate.log, cost)
+            self.gate.log = seen.history.as_log(self.limit, span + JITTER, seen.at, cost)
+        if self.gate.log is known or not seen.reply.is_refusal:  # The history has no refused calls.
+            seen.recount_in(self.gate.log, cost)
         self.gate.log.size = self.limit
-        self._bucket().rate = _TRICKLE
+        self._bucket().rate = TRICKLE

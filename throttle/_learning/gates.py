@@ -1,6 +1,6 @@
 """What a learner allows, in a form that a store can enforce. Times are seconds.
 
-This is part of the stored formats, and stores/redis/lua/allowance.lua is its copy.
+This is part of the stored formats, and lua/gates.lua is its copy.
 """
 
 from __future__ import annotations
@@ -10,7 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .checks import CALLS
+from .._model import causes
+from .._model.checks import CALLS
+
+SCOUT = "scout"  # as a cause: the gate by which scouts go round the others
 
 UNLIMITED = 1e15  # JSON has no infinity.
 LOG_ENTRIES = 32  # about, however many calls: a call then counts at most 3% too long
@@ -114,6 +117,7 @@ class Gate:
     name: str = ""
     unit: str = CALLS
     usual: float = 1.0
+    marks: list[int] = field(default_factory=list)  # of which a scout must lack one
 
     @property
     def label(self) -> str:
@@ -127,6 +131,12 @@ class Gate:
         if self.log and due > at:
             due = min(due, self.log.due(at, cost, others))
         return due if cost > 0 else at
+
+    def counts(self, reports: bool, is_scout: bool) -> bool:
+        """Say whether a call spends here. Some gates wait for its reply."""
+        if self.cause == SCOUT:
+            return is_scout
+        return reports or self.cause not in (causes.CONCURRENCY, causes.CAUTION)
 
     def spend(self, at: float, costs: Mapping[str, int]) -> None:
         cost = costs.get(self.unit, self.usual)
@@ -142,10 +152,15 @@ class Gate:
             [getattr(part, name) for name in part.__slots__] if part else False
             for part in (self.bucket, self.log)
         )
-        return [self.cause, bucket, log, self.name, self.unit, self.usual]
+        return [self.cause, bucket, log, self.name, self.unit, self.usual, self.marks]
 
     @classmethod
     def decode(cls, fields: list[Any]) -> Gate:
         """Undo `encode`."""
         cause, bucket, log, *rest = fields
         return cls(cause, Bucket(*bucket) if bucket else None, Log(*log) if log else None, *rest)
+
+
+def closed_until(opens: float, cause: str) -> Gate:
+    """Return a gate that lets nobody through before a time, and everybody after it."""
+    return Gate(cause, Bucket(0, opens, UNLIMITED, UNLIMITED))

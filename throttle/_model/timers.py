@@ -1,4 +1,4 @@
-"""Things that a key has many of and that each run out: holds, slots and scopes."""
+"""Things that a key has many of and that each run out: such as holds and slots."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
--- A gate is {cause, bucket, log, name, unit, usual}, with false for a part that it lacks.
+-- A gate is {cause, bucket, log, name, unit, usual, marks}, with false for a part that it lacks.
 
-function builders.allowance()
-  local allowance = {}
+function builders.gates()
+  local gates = {}
   local BUCKET, LOG, UNIT, USUAL = 2, 3, 5, 6
   local LEVEL, OPENS, RATE, FULL, PROBES = 1, 2, 3, 4, 5
   local MOST, SPAN, TIMES, AMOUNTS, DROPPED = 1, 2, 3, 4, 5
@@ -52,7 +52,7 @@ function builders.allowance()
     end
   end
 
-  function allowance.due(gate, at, costs, ahead)
+  function gates.due(gate, at, costs, ahead)
     local cost = costs[gate[UNIT]] or gate[USUAL]
     local others = next(ahead) and (ahead[gate[UNIT]] or gate[USUAL]) or 0
     local due = gate[BUCKET] and bucket_due(gate[BUCKET], at, cost, others) or UNLIMITED
@@ -60,28 +60,30 @@ function builders.allowance()
     return cost > 0 and due or at
   end
 
-  function allowance.spend(gates, at, costs, reports)
-    for _, gate in ipairs(gates) do
+  function gates.spend(all, at, costs, reports, is_scout)
+    for _, gate in ipairs(all) do
       local cost = costs[gate[UNIT]] or gate[USUAL]
-      if reports or (gate[1] ~= 'concurrency' and gate[1] ~= 'caution') then
+      local counts = reports or (gate[1] ~= 'concurrency' and gate[1] ~= 'caution')
+      if gate[1] == 'scout' then counts = is_scout end
+      if counts then
         if gate[BUCKET] then bucket_spend(gate[BUCKET], at, cost) end
         if gate[LOG] and cost > 0 then log_spend(gate[LOG], at, cost) end
       end
     end
   end
 
-  function allowance.flying(gates, at)
-    return gates[1] and gates[1][1] == 'concurrency' and total(gates[1][LOG], at) or 0
+  function gates.in_flight(all, at)
+    return all[1] and all[1][1] == 'concurrency' and total(all[1][LOG], at) or 0
   end
 
-  function allowance.last_opening(gates)
+  function gates.last_opening(all)
     local latest = 0
-    for _, gate in ipairs(gates) do
+    for _, gate in ipairs(all) do
       if gate[BUCKET] then latest = max(latest, gate[BUCKET][OPENS]) end
     end
     return latest
   end
 
-  return allowance
+  return gates
 end
 

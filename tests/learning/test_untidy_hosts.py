@@ -1,0 +1,163 @@
+"""A refusal holds back only the calls that it is about, and a guess only while it earns that."""
+
+import asyncio
+import contextlib
+
+import httpx
+import pytest
+
+from hosts import Host
+from simulation import Aligned, Leaky
+from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded
+from untidy import Traits, compare, summary
+
+FINE, BUSY = (200,), (429,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 12])
+def test_no_mix_of_traits_makes_a_job_much_slower_than_no_limiter(first):
+    result = summary([compare(Traits.draw(seed)) for seed in range(first, first + 12)])
+    assert result.typical <= 1.15
+    assert result.worst <= 3
+    assert result.refused <= result.refused_with_no_limiter / 3
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [
+        Traits(stray_share=0.01, stray=(503, 10)),
+        Traits(stray_share=0.1, stray=(429, 10), callers=1),
+        Traits(dead_share=0.02, callers=1),
+        Traits(limits=((Aligned, 30, 60), (Aligned, 300, 3600)), pages=400),
+        Traits(has_spent_tenant=True),
+    ],
+    ids=["strays", "strays for one caller", "dead pages", "two limits", "a spent tenant"],
+)
+def test_nor_does_one_trait(traits):
+    assert compare(traits)[0] <= 2
+
+
+class SlowHost(Host):
+    """Has `slots` for requests of 2 to 18 s."""
+
+    slots, running = 8, 0
+
+    async def handle_async_request(self, request):
+        if self.running >= self.slots:
+            return await super().handle_async_request(request)
+        self.running += 1
+        await asyncio.sleep(self.dice.uniform(2, 18))
+        self.running -= 1
+        self.log.append((self.now(), 200))
+        return httpx.Response(200, json={})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_slots_are_found_though_requests_differ_much_in_length(seed):
+    host = SlowHost(lambda request: BUSY, seed)
+    host.run(host.callers(20, lambda: host.call("call", "/")), seconds=900)
+    assert host.learned().max_in_flight == pytest.approx(8, abs=1)
+    assert (host.done["call"] >= 0.85 * 8 * 90, host.refused() < 0.05) == (True, True)
+
+
+def test_a_summary_says_whose_a_limit_is_and_whether_it_is_confirmed_but_no_secret():
+    limit = Aligned(20, 10)
+    host = Host(lambda asked: host.counted(limit) if "secret" in asked.url.query.decode() else FINE)
+    tight = host.callers(4, lambda: host.call("tight", "/?table=secret"))
+    host.run([*tight, *host.callers(2, lambda: host.call("roomy", "/?table=open"), 0.5)], 120)
+    said = host.learned().summary
+    assert "for calls with a certain query parameter, from refusals, confirmed" in said
+    assert ("secret" in said, host.done["roomy"] > 0.9 * 2 * 120 / 0.585) == (False, True)
+
+
+@pytest.mark.slow
+def test_a_limit_that_has_gone_is_dropped():
+    limit = Leaky(5, 1)
+    host = Host(lambda request: host.counted(limit)[:1] if host.now() < 100 else FINE)
+    host.run(host.callers(4, lambda: host.call("call", "/")), seconds=260)
+    assert host.learned().summary == "no limit seen"
+
+
+def test_at_most_two_scouts_go_within_one_retry_after():
+    host = Host(lambda request: (429, {"Retry-After": 600}))
+
+    async def call(page, delay):
+        await asyncio.sleep(delay)
+        await host.call("call", f"/a{page}/b{page % 2}/c{page % 3}")
+
+    host.run([call(6 * page, 0) for page in range(3)] + [call(page, 10) for page in range(30)], 500)
+    assert 1 <= sum(at > 10 for at, _ in host.log) <= 2
+
+
+def test_a_hundred_calls_on_a_new_client_take_little_longer_than_one():
+    host = Host(lambda request: FINE)
+    host.run([host.call("call", "/") for _ in range(100)])
+    assert host.now() <= 0.65
+
+
+def test_but_few_of_them_meet_a_small_limit_at_once():
+    limit = Aligned(5, 60)
+    host = Host(lambda request: host.counted(limit)[:1])
+    host.run([host.call("call", "/") for _ in range(100)], seconds=0.9)
+    assert len(host.log) <= 25
+
+
+def test_failures_to_connect_end_the_slow_start_too():
+    def fail(request):
+        raise httpx.ConnectError("")
+
+    async def call():
+        with contextlib.suppress(httpx.ConnectError):
+            await host.call("call", "/")
+
+    host = Host(fail)
+    host.run([call() for _ in range(2000)])
+    assert host.now() < 3
+
+
+def hear(limiter, route, said):
+    with limiter.permit(route=route, mode="raise") as permit:
+        permit.observe(said)
+
+
+def is_turned_away(limiter, route):
+    try:
+        hear(limiter, route, Feedback())
+    except RateLimitExceeded:
+        return True
+    return False
+
+
+def test_what_one_process_has_found_of_routes_serves_a_new_one(shared_store, name, clock):
+    def new():
+        return RateLimiter(learn=lambda said: said, name=name, store=shared_store, clock=clock)
+
+    first = new()
+    hear(first, "https://host/repos/a", Feedback(quotas=[Quota(99, 600, name="core")]))
+    for left in (1, 0):
+        hear(first, f"https://host/search/{left}", Feedback(quotas=[Quota(left, 60, name="find")]))
+    first.status()
+    assert [is_turned_away(new(), f"https://host/search/{each}") for each in "abcde"] == [True] * 5
+    assert not is_turned_away(new(), "https://host/repos/a")
+
+
+def spend_channels(limiter, numbers, left):
+    for number in numbers:
+        said = Feedback(quotas=[Quota(left, 600, limit=5, name="messages")])
+        hear(limiter, f"https://host/channels/{10**18 + number}/messages", said)
+
+
+def test_over_a_thousand_quotas_are_all_remembered(clock):
+    limiter = RateLimiter(learn=lambda said: said, clock=clock)
+    spend_channels(limiter, range(1100), left=0)
+    urls = (f"https://host/channels/{10**18 + number}/messages" for number in range(1100))
+    assert all(is_turned_away(limiter, url) for url in urls)
+
+
+@pytest.mark.slow
+def test_past_the_bound_what_holds_nobody_back_is_forgotten_first(clock):
+    limiter = RateLimiter(learn=lambda said: said, clock=clock)
+    spend_channels(limiter, [0], left=0)
+    spend_channels(limiter, range(1, 10_100), left=4)
+    assert is_turned_away(limiter, f"https://host/channels/{10**18}/messages")

@@ -1,0 +1,261 @@
+"""The backoff: when refusals stop a scope's calls, and when a probe may go."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from .._model import causes
+from . import tuning
+from .gates import UNLIMITED, Bucket, Gate, closed_until
+from .messages import Outcome, Reply
+from .observations import Observation
+
+
+class State(IntEnum):
+    """As in a circuit breaker. An open one is probing once its gate's time has come."""
+
+    CLOSED = 0
+    OPEN = 1
+
+
+@dataclass(slots=True)
+class Stop:
+    """Refusals that came close together. They stop calls once they have enough `weight`."""
+
+    began: float  # when the first was refused
+    common: list[int]  # the features that all of them have
+    is_doubtful: bool
+    weight: float = 0.0
+    callers: list[int] = field(default_factory=list)  # the latest few
+    refused: int = 0
+    passed: int = 0  # calls that left after it began, and were accepted
+    rounds: int = 0  # Refusals that were on their way together are one round.
+    round_size: int = 0
+    last: float = 0.0  # when the latest was refused
+    heard_at: float = 0.0  # when the latest round came back
+    asked: float = 0.0  # the longest wait
+    asked_until: float = 0.0
+    in_flight: float = UNLIMITED  # the fewest calls beside any of them
+    most_in_flight: float = 0.0
+    ended: float = 0.0  # when the first call to be accepted left
+    scouts: int = 0  # that were refused within the latest Retry-After
+
+    @property
+    def is_asked(self) -> bool:
+        """Whether the latest refusals asked for a wait."""
+        return self.asked_until > self.heard_at
+
+    @property
+    def is_long(self) -> bool:
+        """Whether that is a wait which a call that passes sooner would disprove."""
+        return self.asked_until > self.heard_at + tuning.WORTH_A_SCOUT
+
+    @property
+    def may_be_slots(self) -> bool:
+        """Whether about as many calls were in flight at each refusal."""
+        return self.in_flight >= max(1, self.most_in_flight - 1)
+
+    @property
+    def length(self) -> float:
+        return self.ended - self.began
+
+    def weight_at(self, seen: Observation) -> float:
+        """Return its weight, less what is excused by the calls that have passed among them."""
+        passed = seen.history.count_between(self.began + tuning.FINEST, seen.departure.at)
+        return self.weight - tuning.EXCUSED * passed
+
+    def outweighs(self, reply: Reply, at: float) -> bool:
+        """Say whether a refusal is a slighter one, and so has another cause than these."""
+        is_vaguer = reply.outcome is Outcome.OUTAGE and not self.is_doubtful
+        return is_vaguer or self.asked_until - at > 2 * reply.wait + tuning.WORTH_A_SCOUT
+
+    def is_outweighed_by(self, reply: Reply) -> bool:
+        """Say the reverse."""
+        is_plainer = reply.outcome is Outcome.LIMIT and self.is_doubtful
+        return is_plainer or reply.wait > 2 * self.asked + tuning.WORTH_A_SCOUT
+
+    def add(self, seen: Observation) -> bool:
+        """Count a refusal. Say whether it begins a round."""
+        reply, left = seen.reply, seen.departure
+        if is_new_round := left.at >= self.heard_at:
+            self.scouts = (self.scouts + bool(left.scouted)) * (left.at < self.asked_until)
+            self.rounds, self.round_size, self.heard_at = self.rounds + 1, 0, seen.at
+        if reply.caller not in self.callers:
+            self.weight, self.callers = (
+                self.weight + 1,
+                [*self.callers, reply.caller][-tuning.FEW :],
+            )
+        elif len(self.callers) > 1:  # One call that is refused again and again may be to blame.
+            self.weight += 1 / 2
+        if in_flight := seen.busy_slots():
+            in_flight = max(in_flight, left.in_flight - self.round_size)
+        self.in_flight = min(self.in_flight, in_flight)
+        self.most_in_flight = max(in_flight, self.most_in_flight * (self.rounds > 1))
+        self.refused, self.round_size = self.refused + 1, self.round_size + 1
+        self.last = max(self.last, seen.refused_at)
+        self.common = [each for each in self.common if each in reply.features]
+        if reply.wait:
+            self.asked = max(self.asked, reply.wait)
+            self.asked_until = max(self.asked_until, seen.at + reply.wait)
+        return is_new_round
+
+
+@dataclass(slots=True)
+class Backoff:
+    """Tell it of refusals that no quota explains, and of acceptances."""
+
+    state: State = State.CLOSED
+    stop: Stop | None = None
+    probes: Bucket | None = None
+    ended_at: float = 0.0  # of the last stop
+    false_stops: int = 0
+    strays: float = 0.0  # recent refusals that stopped nothing
+    outage_until: float = 0.0  # before which another outage would be too much of a coincidence
+
+    @property
+    def is_open(self) -> bool:
+        return self.state == State.OPEN
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether this host refuses calls by chance."""
+        return self.strays >= tuning.NOISY or self.false_stops > 0
+
+    @property
+    def _doubt(self) -> float:
+        """How many more refusals it takes to stop calls."""
+        return self.false_stops + self.strays / 2 * self.is_noisy
+
+    def gates(self) -> list[Gate]:
+        if not (self.stop and self.state == State.OPEN):
+            return []
+        # An outage is no evidence of a limit, and so turns nobody away.
+        gate = Gate(causes.CAUTION if self.stop.is_doubtful else causes.BACKOFF, self.probes)
+        return [gate, closed_until(self.stop.asked_until, causes.RETRY_AFTER)]
+
+    def refused(self, seen: Observation, is_expected: bool) -> bool:
+        """Count a refusal. Say whether calls are stopped, and need a new time to probe.
+
+        One that `is_expected`, by a limit, needs no others to be believed.
+        """
+        reply, stop, was_open = seen.reply, self.stop, self.is_open
+        if seen.departure.at < self.ended_at or (stop and stop.outweighs(reply, seen.at)):
+            return False
+        if stop is None or stop.is_outweighed_by(reply):
+            stop = Stop(seen.refused_at, [*reply.features], reply.outcome is Outcome.OUTAGE)
+        elif stop.passed and not was_open:  # The run goes on, but the vendor has had room since.
+            weight = max(0.0, stop.weight_at(seen))
+            self.count_stray(tuning.PERHAPS_STRAY)
+            stop = Stop(seen.refused_at, stop.common, stop.is_doubtful, weight, stop.callers)
+        self.stop, is_new_round = stop, stop.add(seen)
+
+        # With no features to tell calls apart, what is asked of one is asked of all.
+        is_believed = (is_expected or (reply.wait and not reply.features)) and not self.is_noisy
+        run = tuning.DOUBTFUL_RUN if stop.is_doubtful else tuning.RUN
+        if is_believed or reply.is_for_all or stop.weight_at(seen) >= run + self._doubt:
+            self.state = State.OPEN
+        if self.is_open and not was_open:  # What has left so far is no probe.
+            stop.heard_at = seen.at
+        return self.is_open and (is_new_round or not was_open)
+
+    def plan_probe(self, seen: Observation, expected: float = 0.0, gap: float = 0.0) -> None:
+        """Let one call go after a while, and more for as long as no refusal comes back.
+
+        An inferred limit is `expected` to have room again at that time, and then after each `gap`.
+        """
+        assert self.stop
+        stop, at, timing = self.stop, seen.at, seen.timing
+        waited, trip = at - stop.began, timing.trip
+        if stop.asked_until > at:
+            due = stop.asked_until
+        elif expected and (stop.rounds == 1 or expected - at > max(trip, waited * bool(gap))):
+            due = max(expected, at + trip)
+        elif stop.is_doubtful:
+            due = at + max(trip, min(tuning.OUTAGE_GROWTH * waited, tuning.LONGEST_OUTAGE_GAP))
+        else:  # Try where the usual windows would end.
+            longest = max(tuning.SHORT_GAP, tuning.GAP_SHARE * waited)
+            ends = (each for each in tuning.WINDOWS if each > waited * (1 + tuning.GAP_SHARE))
+            due = min(stop.began + next(ends, UNLIMITED) + tuning.JITTER, at + longest)
+        # A quick answer is waited for. A slow one is an acceptance, since refusals are quick.
+        spacing = max(gap, 2 * timing.latency if timing.latency < tuning.DELAY else trip, trip)
+        self.probes = Bucket(0, due, 1 / spacing, 0, probes=True)
+
+    def probe_now(self, at: float) -> None:
+        """Let the next probe go, whatever was asked."""
+        if self.stop and self.probes:
+            self.probes.opens = min(self.probes.opens, at)
+            self.stop.asked_until = min(self.stop.asked_until, at)
+
+    def accepted(self, seen: Observation) -> Stop | None:
+        """Count an acceptance. Return the stop that it ends, if it ends one that was real."""
+        stop, left_at = self.stop, seen.departure.at
+        self.strays *= tuning.STRAYS_FADE
+        if stop is None or left_at <= stop.began:
+            if stop and self.is_open and stop.may_be_slots and stop.asked_until <= seen.at:
+                self.probe_now(seen.at)  # A slot has come free.
+            return None
+        if self.state == State.OPEN and left_at >= stop.heard_at:
+            return self.end(left_at)
+        others = stop.passed or seen.history.count_between(stop.began, left_at - tuning.FINEST)
+        is_retry = seen.reply.caller in stop.callers and not seen.is_groups
+        if is_retry and not others and not self.is_open and stop.refused > self._doubt / 2:
+            return self.end(left_at)  # Nobody else has tried, so the vendor may have been closed.
+        if stop.is_long and stop.common and {*stop.common} == {*seen.reply.features}:
+            # It is just like those that were refused, so the wait holds its kind back all the same.
+            return self.end(left_at) if left_at >= stop.asked_until else None
+        stop.passed += 1
+        is_excused = not self.is_open and stop.weight_at(seen) <= 0
+        if is_excused or (stop.is_long and stop.passed >= stop.refused):
+            self.dismiss()
+        return None
+
+    def end_if_probe_passed(self, seen: Observation) -> Stop | None:
+        """End a stop at a new refusal, if an earlier probe is a slow call and no slow refusal."""
+        stop, latency = self.stop, seen.timing.latency
+        if not (stop and self.is_open) or seen.departure.at < stop.heard_at:
+            return None
+        is_slow = not stop.is_doubtful and (latency > tuning.DELAY or not latency)
+        unanswered = seen.history.count_between(stop.heard_at, seen.departure.at)
+        if unanswered <= (0 if is_slow else 2):
+            return None
+        return self.end(next(seen.history.entries(stop.heard_at))[0])
+
+    def end(self, at: float) -> Stop:
+        """Let calls go again, since one that left `at` that time has passed."""
+        assert self.stop
+        stop, self.stop, self.state = self.stop, None, State.CLOSED
+        stop.ended = self.ended_at = at
+        return stop
+
+    def dismiss(self) -> None:
+        """Take the refusals for their calls' own."""
+        self.count_stray(len(self.stop.callers) if self.stop else 0)
+        if self.state == State.OPEN:
+            self.count_stop(was_false=True)
+        self.stop, self.state = None, State.CLOSED
+
+    def count_stray(self, refusals: float) -> None:
+        """Note refusals that were, or may have been, their calls' own."""
+        self.strays = min(self.strays + refusals, tuning.MOST_STRAYS)
+
+    def count_stop(self, was_false: bool) -> None:
+        """Have a stop take more refusals after a false one, and fewer after a true one."""
+        change = 1 if was_false else -1
+        self.false_stops = min(max(0, self.false_stops + change), tuning.MOST_FALSE_STOPS)
+
+    def is_outage(self, stop: Stop) -> bool:
+        """Say whether a stop that has ended was the server's trouble, and no sign of a limit."""
+        if not stop.is_doubtful or stop.last - stop.began <= tuning.OUTAGE:
+            return False
+        is_rare, self.outage_until = (
+            stop.began >= self.outage_until,
+            stop.ended + tuning.OUTAGES_APART * stop.length,
+        )
+        return is_rare
+
+    def may_be_chance(self, stop: Stop, accepted: int) -> bool:
+        """Say whether this host's strays can add up to such a stop, after so many `accepted`."""
+        most = min(tuning.RUN + self._doubt + 1, max(2, accepted / 2))
+        is_slight = stop.rounds <= 2 and stop.refused <= most
+        return is_slight and self.strays >= tuning.NOISY

@@ -1,0 +1,327 @@
+"""The models of a limit that only refusals reveal, and the choice among them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._model import causes
+from . import tuning
+from .backoff import Stop
+from .gates import UNLIMITED, Bucket, Gate, Log
+from .observations import History, Observation
+from .tuning import CLOSE, DEEPEST_CUT, DELAY, FEW, FINEST, HEADROOM, JITTER, WINDOWS
+
+
+@dataclass(slots=True)
+class Evidence:
+    """A stop that has ended, and the steady time before it, which had `calls` in `seconds`."""
+
+    stop: Stop
+    history: History
+    calls: int
+    seconds: float
+    closed_until: float  # up to which there was surely no room
+    tested: float  # the factor by which a test had gone beyond the model, or 0 if there was none
+
+    @property
+    def measured(self) -> float:
+        """From one refusal to the next, what was accepted is the rate, unless room went unused."""
+        return self.calls / self.seconds
+
+    @property
+    def closed_for(self) -> float:
+        return self.closed_until - self.stop.began
+
+    def calls_since(self, since: float) -> int:
+        """Count the calls that were accepted from then until the vendor had no room."""
+        return self.history.count_between(since, self.stop.ended - FINEST)
+
+
+@dataclass(slots=True)
+class Refusals:
+    """What all the stops so far have in common."""
+
+    # For each of WINDOWS, the fewest calls in it that have met one.
+    in_window: list[float] = field(default_factory=lambda: [UNLIMITED] * len(WINDOWS))
+    in_flight: float = UNLIMITED  # the same, for calls in flight
+    most_accepted: float = 0.0  # in flight together
+    rounds: int = 0
+    failures: float = 0  # of the window model
+    longest_wait: float = 0.0  # from one of them until there was room
+    burst: int = 0  # the most calls that were accepted in the moment before one
+
+    def add(self, evidence: Evidence) -> None:
+        stop, beyond = evidence.stop, max(1.0, evidence.tested)
+        for at, window in enumerate(WINDOWS):
+            count, fewest = evidence.calls_since(evidence.closed_until - window), self.in_window[at]
+            # Around a reset, a window can pass twice its count. With more, it was never the limit.
+            is_refuted = fewest >= FEW and count > tuning.MOST_AROUND_A_RESET * fewest
+            has_risen = beyond > 1 and count > fewest / HEADROOM + 1
+            self.in_window[at] = (
+                count if is_refuted or (has_risen and fewest) else min(count, fewest)
+            )
+        self.in_flight = min(math.floor(self.in_flight * beyond), stop.in_flight)
+        self.rounds += stop.rounds
+        self.burst = max(self.burst, evidence.calls_since(stop.began - DELAY))
+        self.longest_wait = max(self.longest_wait, evidence.closed_for, stop.asked)
+
+    def window_rule(self) -> tuple[float, int]:
+        """Return the count and the window of the most generous rule that explains them."""
+        rules = [*zip(self.in_window, WINDOWS, strict=True)]
+        rules = [rule for rule in rules if rule[0] >= FEW] or rules
+        most = max(count / window for count, window in rules)
+        # A multiple of the true window fits about as well.
+        return next(rule for rule in rules if rule[0] / rule[1] >= tuning.LONE_CUT * most)
+
+
+class Even(NamedTuple):
+    """The pace that a stop suggests, and whether room seems to come back evenly."""
+
+    rate: float
+    burst: float
+    is_likely: bool
+
+
+@dataclass(slots=True)
+class Slots:
+    """Hypothesis: calls are refused only when `count` others are in flight."""
+
+    count: int
+    gate: Gate
+    latency: float
+
+    @classmethod
+    def of(cls, count: float, in_flight: Log, latency: float) -> Slots:
+        log = Log(
+            count, in_flight.span, [*in_flight.times], [*in_flight.amounts], in_flight.dropped
+        )
+        return cls(int(count), Gate(causes.CONCURRENCY, log=log), latency)
+
+    @property
+    def rate(self) -> float:
+        return self.count / self.latency
+
+    @property
+    def longest_stop(self) -> float:
+        return tuning.PATIENCE * self.latency
+
+    def hear(self, seen: Observation) -> None:
+        log = self.gate.log
+        assert log
+        log.expire(seen.at)
+        log.give_back(seen.departure.at, 1)
+        log.span, self.latency = seen.in_flight.span, seen.timing.latency or self.latency
+
+    def first_test_pace(self, trip: float) -> float:
+        return self.rate + 1 / (tuning.SLOW_CALL * trip)
+
+    def exceeded_by(self, seen: Observation, passed: int, pace: float) -> float:
+        return (seen.timing.at_server(seen.departure.in_flight) + 1) / self.count
+
+    def has_failed(self, evidence: Evidence) -> bool:
+        return False
+
+    def pace_after(self, evidence: Evidence, refusals: Refusals) -> Even:
+        return _first_pace(evidence)
+
+    def due_after(self, calls: int, at: float) -> float:
+        return at + max(0, calls - self.count) / self.rate
+
+    def __str__(self) -> str:
+        return f"{self.count} at once"
+
+
+@dataclass(slots=True)
+class Window:
+    """Hypothesis: `count` calls in one of the usual windows, at whatever pace.
+
+    The true rule is among those that explain every refusal, so obey the most generous of them. A
+    wrong one is soon refused, and drops out. Bursts stay allowed, and idle time needs no care.
+    """
+
+    count: int
+    window: float
+    gate: Gate
+
+    @classmethod
+    def of(cls, count: int, window: float, evidence: Evidence, is_new: bool) -> Window:
+        ended, span = evidence.stop.ended, window + JITTER
+        # If a call has passed that it would have held back, the window has been reset.
+        has_reset = is_new and evidence.calls_since(ended - window + JITTER) >= count
+        log = evidence.history.as_log(count, span, ended + (span - FINEST if has_reset else 0))
+        return cls(count, window, Gate(causes.PACE, log=log))
+
+    @property
+    def rate(self) -> float:
+        return self.count / self.window
+
+    @property
+    def longest_stop(self) -> float:
+        return self.window
+
+    def hear(self, seen: Observation) -> None:
+        assert self.gate.log
+        seen.recount_in(self.gate.log, 1)
+
+    def first_test_pace(self, trip: float) -> float:
+        return max(
+            self.rate, min(tuning.WINDOW_TEST_PACE * self.rate, 1 / (tuning.SLOW_CALL * trip))
+        )
+
+    def exceeded_by(self, seen: Observation, passed: int, pace: float) -> float:
+        assert self.gate.log
+        return min(1 + passed / self.count, self.gate.log.total(seen.at) / self.count)
+
+    def has_failed(self, evidence: Evidence) -> bool:
+        """Say whether a refusal came well within the window."""
+        counted = self._counted(evidence)
+        is_early = evidence.calls < CLOSE * self.count and not evidence.tested
+        return counted > 0 and (is_early or counted < CLOSE * self.count)
+
+    def is_carried_over(self, evidence: Evidence) -> bool:
+        """Say whether a new window had little room, and then none, as a weighted counter's has."""
+        is_long = evidence.closed_for > self.window / 2
+        return is_long and FEW <= evidence.calls < self.count / 2
+
+    def pace_after(self, evidence: Evidence, refusals: Refusals) -> Even:
+        measured = evidence.measured
+        is_trickle = (
+            0 < evidence.calls < self.count / 2 and (refusals.longest_wait - 1) * measured < FEW
+        )
+        is_even = is_trickle and self._counted(evidence) < CLOSE * self.count
+        rate = measured if is_even else max(measured, DEEPEST_CUT * self.rate)
+        return Even(rate, self.count / 2, is_even)
+
+    def due_after(self, calls: int, at: float) -> float:
+        assert self.gate.log
+        windows, last = divmod(calls - 1, self.count)
+        return self.gate.log.due(at, last + 1, 0) + windows * self.gate.log.span
+
+    def __str__(self) -> str:
+        return f"about {self.count} in {self.window} s"
+
+    def _counted(self, evidence: Evidence) -> int:
+        return evidence.calls_since(evidence.stop.began - self.window)
+
+
+@dataclass(slots=True)
+class Pace:
+    """Hypothesis: room comes back evenly, at `rate`, and idle time saves up a burst.
+
+    No limit refuses an even pace that is slow enough, so this is also the model of last resort.
+    """
+
+    rate: float
+    gate: Gate
+    has_rested: bool = False  # whether callers have left room unused, so that they set the pace
+    is_raised: bool = False  # above what was measured, on the strength of a test
+    has_slack: bool = False  # whether that has failed, since the test had only used up a burst
+
+    @classmethod
+    def of(cls, rate: float, burst: float, at: float) -> Pace:
+        return cls(rate, Gate(causes.PACE, Bucket(0.0, at, rate, max(1.0, math.floor(burst)))))
+
+    @property
+    def longest_stop(self) -> float:
+        return FEW / self.rate + tuning.SHORT_GAP
+
+    def hear(self, seen: Observation) -> None:
+        bucket, left_at = self._bucket(), seen.departure.at
+        if seen.is_uncounted:  # Another may go at once: a limit will refuse that too.
+            bucket.level = min(bucket.level + 1, bucket.size)
+            return
+        if (
+            bucket.size == 1 and seen.counted_by() > left_at + tuning.LATE
+        ):  # It would crowd the next.
+            bucket.opens = max(bucket.opens, seen.counted_by())
+        is_alone = seen.history.count(left_at - (bucket.size + 1) / self.rate) <= 1
+        self.has_rested |= is_alone or 1 < bucket.size <= bucket.level + 1
+
+    def first_test_pace(self, trip: float) -> float:
+        return self.rate
+
+    def exceeded_by(self, seen: Observation, passed: int, pace: float) -> float:
+        return min(pace / self.rate, 1 + passed / FEW)
+
+    def has_failed(self, evidence: Evidence) -> bool:
+        return False
+
+    def pace_after(self, evidence: Evidence, refusals: Refusals) -> Even:
+        rate, burst = self._corrected(evidence, refusals)
+        if evidence.stop.rounds == 1 and evidence.calls < FEW:  # That is no measurement.
+            rate = max(rate, DEEPEST_CUT * self.rate)
+        if evidence.stop.refused == 1 and (self.has_rested or burst == 1) and evidence.calls > 1:
+            rate = max(rate, tuning.LONE_CUT * self.rate)
+        is_soon_back = max(evidence.closed_for, refusals.longest_wait - 1) * self.rate < FEW
+        return Even(rate, burst, is_soon_back or evidence.calls == 1)
+
+    def due_after(self, calls: int, at: float) -> float:
+        return at + max(0.0, calls - self._bucket().level_at(at)) / self.rate
+
+    def __str__(self) -> str:
+        return f"about {self.rate:.3g} a second"
+
+    def _corrected(self, evidence: Evidence, refusals: Refusals) -> tuple[float, float]:
+        """Return the rate and the burst that a stop suggests."""
+        burst, tested, rate = self._bucket().size, evidence.tested, evidence.measured
+        # A test's pace can run far ahead of the callers.
+        sent = evidence.calls_since(evidence.stop.began - 1) + evidence.stop.refused
+        tried = max(self.rate, min(self.rate * tested, sent))
+        crowd = evidence.calls_since(evidence.stop.began - 2 * JITTER)
+        if burst > 1 and crowd > 1 + tuning.LATE * tried:  # It was a burst that was refused.
+            return self.rate, min(burst - 1, crowd)
+        if not tested:  # Part of a call's room may have been saved up before.
+            rate *= max(1 / 2, 1 - 1 / max(evidence.calls, 1))
+        # Where the vendor allows bursts, the pace that a test has reached means nothing.
+        allows_bursts = burst >= FEW or refusals.burst > FEW / 2 + DELAY * self.rate
+        has_gone_far = tested > (tuning.BEYOND_SLACK if self.has_slack else 1 / HEADROOM)
+        if self.has_rested:
+            reached = self.rate if allows_bursts else tried
+            rate, burst = max(rate, DEEPEST_CUT * reached), burst * DEEPEST_CUT
+        elif has_gone_far and not allows_bursts:  # What the pace left unused was not measured.
+            rate = math.sqrt(rate * tried)
+        if tested or (burst == 1 and evidence.calls > FEW):  # Every late call loses room then.
+            rate = max(rate, (1 if tested else HEADROOM) * self.rate)
+        return min(rate, tried) * HEADROOM, burst
+
+    def _bucket(self) -> Bucket:
+        assert self.gate.bucket
+        return self.gate.bucket
+
+
+Model = Slots | Window | Pace
+
+
+def choose(old: Model | None, refusals: Refusals, evidence: Evidence, slots: Slots | None) -> Model:
+    """Return the model to go on with: `slots` if they explain all, a window, or else a pace."""
+    stop, (count, window) = evidence.stop, refusals.window_rule()
+    if slots:
+        return slots
+    rate, burst, is_even = old.pace_after(evidence, refusals) if old else _first_pace(evidence)
+    if isinstance(old, Window) and old.is_carried_over(evidence):
+        refusals.failures, rate, burst = 2 * tuning.MOST_FAILURES, tuning.LONE_CUT * old.rate, 1
+    is_window = count >= FEW and refusals.failures < tuning.MOST_FAILURES and not is_even
+    if is_window and window <= tuning.WINDOW_PER_WAIT * (refusals.longest_wait + 1):
+        is_new = not old or old.longest_stop != window
+        return Window.of(math.floor(count), window, evidence, is_new)
+    if count >= FEW and (is_window or old is None):
+        rate = max(rate, count / window)
+    if evidence.calls < tuning.MEASURABLE:  # The gap that has just been enough says more, then.
+        gap = stop.ended - evidence.history.latest_before(stop.ended - FINEST)
+        tried = old.rate * max(1, evidence.tested) if old else UNLIMITED
+        rate = max(rate, HEADROOM * min(1 / max(gap, JITTER), tried))
+    pace = Pace.of(rate, burst, stop.ended)
+    if isinstance(old, Pace):
+        pace.is_raised = bool(evidence.tested) and rate > evidence.measured
+        pace.has_slack = old.has_slack or (old.is_raised and not evidence.tested)
+    return pace
+
+
+def _first_pace(evidence: Evidence) -> Even:
+    stop = evidence.stop
+    burst = evidence.calls_since(stop.began - 1)
+    rate = max(burst, 1) / max(1.0, stop.asked or 2 * evidence.closed_for)
+    # A few calls in a row may only have been too close together.
+    return Even(rate, burst, burst < FEW and evidence.closed_for < 1 and stop.asked <= 1)

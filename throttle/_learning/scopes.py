@@ -1,0 +1,341 @@
+"""An account's one view of learning: what a key has learned, by scope.
+
+Here a learner hears of everything at once. Redis has a copy of this file in lua/, which keeps a log
+for `replay` instead. Inside a scope, times are seconds since its `origin`. Outside they are whole
+microseconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from .._model import causes
+from .._model.checks import CALLS, REQUESTS, SECOND
+from .._model.operations import RUNNING_CALLS, TIME, Peek, Refusal, Snapshot, Take
+from .._model.results import Learned
+from .._model.timers import Timers
+from . import stored, tuning
+from .directory import scope_for
+from .gates import SCOUT, Gate
+from .learner import Learner
+from .messages import (
+    WHOLE_KEY,
+    Clearance,
+    Departure,
+    Outcome,
+    Patience,
+    Placement,
+    Question,
+    Reply,
+    Report,
+)
+from .tuning import IDLE
+
+_COUNTERS = ("born", "origin", "active_at", "accepted_at", "sent", "accepted")
+
+
+@dataclass(slots=True)
+class Scope:
+    """The counters and the learner of one scope."""
+
+    born: int
+    origin: int
+    learner: Learner
+    active_at: float = 0.0
+    accepted_at: float = 0.0
+    sent: Mapping[str, int] = field(default_factory=lambda: {CALLS: 0})
+    accepted: int = 0
+
+    @classmethod
+    def new(cls, number: int, now: int) -> Scope:
+        return cls(now, now, Learner.of_a_key() if number == WHOLE_KEY else Learner())
+
+    def time(self, now: int) -> float:
+        """Return its own time, which never steps back."""
+        at = (now - self.origin) / SECOND
+        if at < self.active_at:
+            self.origin, at = now - round(self.active_at * SECOND), self.active_at
+        return at
+
+    def closed_until(self) -> float:
+        """Return a time after which it holds nobody back for what it was last told."""
+        return max(
+            [self.active_at, *(each.bucket.opens for each in self.learner.gates if each.bucket)]
+        )
+
+    def judge(
+        self, question: Question, costs: Mapping[str, int], ahead: Mapping[str, int], now: int
+    ) -> Refusal | Gate | None:
+        """Return why a call may not go, leaving room for the costs `ahead`.
+
+        One that may go only as a scout is given the gate of the scouts.
+        """
+        at, scouts = self.time(now), None
+        if ahead:
+            ahead = {**ahead, CALLS: max(1, ahead.get(REQUESTS, 0))}
+        due, cause, name, cautious_due = 0.0, "", "", 0.0
+        for gate in self.learner.gates:
+            own = gate.due(at, costs, ahead)
+            if gate.cause == SCOUT:
+                scouts = gate
+            elif gate.cause == causes.CAUTION:
+                cautious_due = own if own > cautious_due else cautious_due
+            elif own > due:
+                due, cause, name = own, gate.cause, gate.label
+        is_held = round((due - at) * SECOND) > 0
+        if not is_held and question.patience:
+            due, cause = cautious_due, causes.CAUTION
+        if (wait := round((due - at) * SECOND)) <= 0:
+            return None
+
+        recheck = lane = 0
+        probe_at = _probe_at(self.accepted_at, self.active_at, self.learner.max_pause, question)
+        if question.reports and probe_at < due:
+            recheck = round((probe_at - at) * SECOND)
+            if recheck <= 0:
+                return None
+        if is_held and scouts and question.features and question.reports:
+            if all(mark in question.features.all for mark in scouts.marks):
+                lane = scope_for(sum(scouts.marks))  # so that a scout behind it can go by
+            elif scouts.due(at, {}, {}) <= at:
+                return scouts
+        may_change = (cause != causes.RETRY_AFTER or scouts) and self._in_flight(at)
+        return Refusal(
+            wait, None, RUNNING_CALLS if may_change else TIME, recheck, cause, name, lane
+        )
+
+    def depart(
+        self, number: int, at: float, costs: Mapping[str, int], reports: bool, scouts: Gate | None
+    ) -> Departure:
+        """Count a call that is leaving."""
+        sent = {**self.sent, CALLS: self.sent[CALLS] + 1}
+        for unit in costs:
+            sent[unit] = sent.get(unit, 0) + costs[unit]
+        scouted = scouts.marks if scouts else []
+        departure = Departure(
+            number, self.born, at, sent, self._in_flight(at), self.accepted, scouted
+        )
+        self.sent, self.active_at = sent, at
+        self.learner.depart(at, costs, reports, scouts is not None)
+        return departure
+
+    def hear(self, reply: Reply, at: float) -> None:
+        """Take in a reply."""
+        left = reply.departure or self.depart(reply.scope, at, reply.costs, True, None)
+        if left.born != self.born:  # It has been reset since.
+            return
+        self.active_at = at
+        if reply.outcome is Outcome.ACCEPTED:
+            self.accepted, self.accepted_at = self.accepted + 1, at
+        self.learner.hear(reply, left, at, self.sent)
+
+    def encode(self) -> dict[str, Any]:
+        """Return it as plain values."""
+        gates = [gate.encode() for gate in self.learner.gates]
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        return counters | {"gates": gates, "state": stored.dump(self.learner)}
+
+    @classmethod
+    def decode(cls, number: int, fields: Mapping[str, Any]) -> Scope:
+        """Undo `encode`."""
+        counters = {name: fields[name] for name in _COUNTERS if name in fields}
+        return cls(learner=stored.load(fields, number == WHOLE_KEY), **counters)
+
+    def _in_flight(self, at: float) -> int:
+        log = self.learner.in_flight
+        return int(log.total(at)) if log.times else 0
+
+
+class Scopes:
+    """A key's scopes, and the waits that the vendor has asked of calls with certain signatures.
+
+    Each is a timer, so that a store loads only those that a call draws on. A wait is about when the
+    first of its kind began, and `max_pause`.
+    """
+
+    __slots__ = ("_scopes", "_waits")
+
+    def __init__(self, new_timers: Callable[[str], Timers]) -> None:
+        self._scopes, self._waits = new_timers("scope"), new_timers("wait")
+
+    @property
+    def timers(self) -> tuple[Timers, ...]:
+        return self._scopes, self._waits
+
+    def refusal(self, take: Take, ahead: Mapping[str, int], now: int) -> Refusal | None:
+        """Return the longest wait among the scopes that a call draws on."""
+        question: Question = take.learning or Question()
+        longest = self._asked_wait(question, now)
+        for number, scope in self._drawn_on(question, now)[1].items():
+            refusal = scope and scope.judge(question, take.charges.costs, ahead, now)
+            if type(refusal) is Refusal and (not longest or _weight(refusal) > _weight(longest)):
+                longest, refusal.lane = refusal, refusal.lane or (number != WHOLE_KEY) * number
+        return longest
+
+    def depart(self, take: Take, now: int) -> Clearance | None:
+        """Count a call that is leaving. Return what its reply will be read against."""
+        question: Question = take.learning or Question()
+        (placement, scopes), costs, departures = (
+            self._drawn_on(question, now),
+            take.charges.costs,
+            [],
+        )
+        for number, scope in scopes.items():
+            if scope is None and question.reports and number in (WHOLE_KEY, placement.quota):
+                scope = Scope.new(number, now)
+            if scope:
+                way = question.features and scope.judge(question, costs, {}, now)
+                scouts = way if type(way) is Gate else None
+                departures.append(
+                    scope.depart(number, scope.time(now), costs, question.reports, scouts)
+                )
+                self._keep(number, scope, now)
+        if question.features and (wait := self._waits.pop(question.features.signature)):
+            self._waits.add((wait[0], wait[1], now, wait[3]))  # It is a probe.
+        return Clearance(departures, placement) if question.reports else None
+
+    def hear(self, report: Report, now: int) -> None:
+        """Take in what became of a call."""
+        for reply in report.replies:
+            scope = self._find(reply.scope, now)
+            if scope is None and reply.is_telling:
+                scope = Scope.new(reply.scope, now)
+            if scope:
+                scope.hear(reply, scope.time(now))
+                self._keep(reply.scope, scope, now)
+        old = self._waits.get(report.signature) if report.signature else None
+        ends = now + round(report.wait * SECOND)
+        if report.signature and report.wait and (not old or ends > old[0]):
+            if not self._waits.pop(report.signature) and self._waits.count >= tuning.MOST_SCOPES:
+                self._waits.pop(next(iter(self._waits))[1])
+            self._waits.add(
+                (ends, report.signature, now, [old[3][0] if old else now, report.max_pause])
+            )
+        elif old and old[2] > old[3][0] and not report.wait:  # A probe has not been asked to wait.
+            self._waits.pop(report.signature)
+
+    def resume(self, now: int) -> None:
+        """Stop waiting for what any refusal asked."""
+        self._waits.clear()
+        for number, scope in [*self._all(now)]:
+            scope.learner.resume(scope.time(now))
+            self._keep(number, scope, now)
+
+    def rewind(self, now: int) -> None:
+        """Take a backward step of the clock out of each scope's time."""
+        self._waits.rewind(now)
+        for number, scope in [*self._all(now)]:
+            self._keep(number, scope, now)
+
+    def report(self, snapshot: Snapshot, peek: Peek, now: int) -> None:
+        """Add what is believed to a snapshot."""
+        drawn_on = self._drawn_on(peek.take.learning or Question(), now)[1]
+        others = {} if len(drawn_on) > 1 else dict(islice(self._all(now), tuning.MOST_IN_STATUS))
+        add_report(snapshot, [*filter(None, (drawn_on | others).values())], peek, now)
+
+    def inherit(self, old: Any, now: int) -> bool:
+        """Make a scope of a learner from before there were any. Say whether it still counts."""
+        try:
+            scope = Scope.decode(WHOLE_KEY, stored.scope_from_learner(old))
+        except (LookupError, TypeError):
+            return False
+        is_current = scope.closed_until() + IDLE > scope.time(now)
+        if is_current and not self._scopes.get(WHOLE_KEY):
+            self._keep(WHOLE_KEY, scope, now)
+        return is_current
+
+    def _drawn_on(self, question: Question, now: int) -> tuple[Placement, dict[int, Scope | None]]:
+        whole, features = self._find(WHOLE_KEY, now), question.features
+        if features is None:
+            return Placement(), {WHOLE_KEY: whole}
+        directory = (whole.learner if whole else Learner.of_a_key()).directory
+        assert directory
+        placement = directory.place(features)
+        numbers = filter(None, (placement.group, placement.quota, features.endpoint))
+        return placement, {WHOLE_KEY: whole} | {each: self._find(each, now) for each in numbers}
+
+    def _asked_wait(self, question: Question, now: int) -> Refusal | None:
+        timer = self._waits.get(question.features.signature) if question.features else None
+        if timer is None:
+            return None
+        ends, signature, probed_at, (began, max_pause) = timer
+        probe_at = round(
+            _probe_at(began / SECOND, probed_at / SECOND, max_pause, question) * SECOND
+        )
+        recheck = probe_at - now if question.reports and probe_at < ends else None
+        if recheck is not None and recheck <= 0:
+            return None
+        return Refusal(ends - now, None, TIME, recheck or 0, causes.RETRY_AFTER, "", signature)
+
+    def _keep(self, number: int, scope: Scope, now: int) -> None:
+        """Store a scope that has changed. Its timer has time to spare, and so is seldom moved."""
+        timers, left = self._scopes, scope.closed_until() + IDLE - scope.time(now)
+        timer = timers.get(number)
+        if timer and timer[3] is scope and timer[0] > now + left * SECOND:
+            return
+        if not timers.pop(number) and timers.count >= tuning.MOST_SCOPES:
+            self._evict(now)
+        timers.add((now + int(left // IDLE + 2) * IDLE * SECOND, number, now, scope))
+
+    def _evict(self, now: int) -> None:
+        """Drop one of those to be forgotten soonest, and if possible one that holds nobody back."""
+        numbers = (timer[1] for timer in self._scopes if timer[1] != WHOLE_KEY)
+
+        def closed_for(number: int) -> float:
+            scope = self._find(number, now)
+            return max(0.0, scope.closed_until() - scope.time(now)) if scope else 0.0
+
+        self._scopes.pop(min([*islice(numbers, tuning.EVICTION_LOOKS)], key=closed_for))
+
+    def _all(self, now: int) -> Iterator[tuple[int, Scope]]:
+        found = ((timer[1], self._find(timer[1], now)) for timer in self._scopes)
+        return ((number, scope) for number, scope in found if scope)
+
+    def _find(self, number: int, now: int) -> Scope | None:
+        timer = self._scopes.get(number)
+        if timer is None:
+            return None
+        scope: Scope = timer[3] if type(timer[3]) is Scope else Scope.decode(number, timer[3])
+        at = (now - scope.origin) / SECOND
+        return scope if at < scope.active_at + IDLE or at < scope.closed_until() + IDLE else None
+
+
+def add_report(snapshot: Snapshot, scopes: Sequence[Scope], peek: Peek, now: int) -> None:
+    """Add to a snapshot what the scopes believe between them."""
+    reports = [scope.learner.report(scope.time(now)) for scope in scopes]
+    snapshot.learned = _together([each for each in reports if each])
+    if peek.calls:
+        for scope in scopes:
+            at = scope.time(now)
+            due = scope.learner.due_after(peek.calls, peek.take.charges.costs, at)
+            if due is not None:
+                snapshot.learned_wait = max(snapshot.learned_wait or 0, round((due - at) * SECOND))
+
+
+def _together(found: Sequence[Learned]) -> Learned | None:
+    if len(found) < 2:
+        return found[0] if found else None
+    limited = [each for each in found if each.quotas or each.rate or each.max_in_flight]
+    return Learned(
+        sum((each.quotas for each in found), ()),
+        min((each.rate for each in found if each.rate), default=None),
+        min((each.max_in_flight for each in found if each.max_in_flight), default=None),
+        "; ".join(each.summary for each in limited or found[:1]),
+    )
+
+
+def _probe_at(began: float, last: float, max_pause: float, question: Question) -> float:
+    """Return when one call may go all the same, in case what the vendor said was wrong."""
+    if question.patience is Patience.UNLIMITED:
+        return last + max_pause
+    # Others are turned away, as a job that runs by the hour is, and need not each try.
+    return last + max(
+        max_pause, min(tuning.PROBE_GROWTH * (last - began), tuning.LONGEST_PROBE_GAP)
+    )
+
+
+def _weight(refusal: Refusal) -> tuple[bool, int]:
+    return refusal.cause != causes.CAUTION, refusal.wait
