@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -61,7 +62,7 @@ def judged(trial):
 
 
 def simulation():
-    with ProcessPoolExecutor() as pool:
+    with quiet_pool() as pool:
         rows = dict(zip(TRIALS, pool.map(judged, TRIALS), strict=True))
     for kind in (*KINDS, "all"):
         group = [row for trial, row in rows.items() if kind in (trial.kind, "all")]
@@ -83,8 +84,12 @@ def simulation():
     pictures.draw_learning(lambda at: 20 * CHANGING.factor_at(at), CHANGING.seconds, runs)
 
 
+def quiet_pool():
+    return ProcessPoolExecutor(initializer=logging.disable)  # Simulated waits are long, and logged.
+
+
 def untidy_hosts():
-    with ProcessPoolExecutor() as pool:
+    with quiet_pool() as pool:
         ours = untidy.summary([*pool.map(untidy.compare, map(untidy.Traits.draw, SEEDS))])
     print(
         f"\n{len(SEEDS)} untidy hosts, {ours.refused_with_no_limiter:.1%} refused with no limiter"

@@ -20,12 +20,12 @@ from throttle import (
 def test_an_override_holds_for_every_key_and_tier_and_usage_carries_over(make, clock):
     limiter = make(tiers={"free": "5/min", "pro": "50/min"})
     assert limiter.request("old", cost=2, tier="pro")
-    limiter.override("3/min", duration=30, reason="their incident")
+    limiter.override("3/min", replace=True, duration=30, reason="their incident")
     assert limiter.rules == (Rule(3, 60),)
     assert [limiter.remaining_requests(key, tier="pro") for key in ("old", "new")] == [1, 3]
     clock.advance(30)
     assert limiter.remaining_requests("old", tier="pro") == 48
-    limiter.override(Rule(1, "month", zone="UTC", burst="2/s"))
+    limiter.override(Rule(1, "month", zone="UTC", burst="2/s"), replace=True)
     assert limiter.rules == (Rule(1, "month", zone="UTC", burst="2/s"),)
     limiter.clear_override()
     assert limiter.remaining_requests("old", tier="free") == 3

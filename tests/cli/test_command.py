@@ -5,12 +5,14 @@ import subprocess
 import sys
 import uuid
 
+import httpx
 import pytest
 
 from servers import free_port, redis_cluster
-from support import passes, processes, real_time, start_python, wait_until
+from support import in_thread, passes, processes, real_time, start_python, wait_until
 from throttle import Feedback, Quota, RateLimiter
 from throttle.cli import main
+from throttle.clients.httpx import attach
 
 
 @pytest.fixture
@@ -74,12 +76,12 @@ def steer_a_fleet(throttle, store, name):
         assert RateLimiter("1/h", name=name, store=store).status("secret").waiting_everywhere == 510
         assert "secret" not in throttle(store, "status", name)
 
-        within_two_seconds(["set", "21 per hour"], lambda: sum(map(int, ask())) == 20)
+        within_two_seconds(["set", "21 per hour", "--replace"], lambda: sum(map(int, ask())) == 20)
         within_two_seconds(
             ["pause", "10m", "--reason", "hold on"], lambda: new_key() == {"Rejected"}
         )
         wait_until(lambda: status()["keys"][0]["reason"] == "a pause: hold on")
-        throttle(store, "set", name, "41/h")
+        throttle(store, "set", name, "41/h", "--replace")
         within_two_seconds(["resume"], lambda: sum(map(int, ask())) == 40)
         within_two_seconds(["unset"], lambda: new_key() == {"Allowed", "Rejected"})
 
@@ -120,7 +122,19 @@ def test_in_an_outage_a_process_keeps_the_last_that_it_read(throttle, own_redis)
     assert [limiter.allow("new") for _ in range(3)] == [True, True, False]
 
 
-@pytest.mark.parametrize(("key", "text"), [("me", "me"), (7, "7"), (("a.test", 443), "A.test:443")])
+SPELLINGS = [
+    *[
+        ("me", "me"),
+        (7, "7"),
+        (None, "-"),
+        (b"raw", "raw"),
+        (uuid.UUID(int=5), str(uuid.UUID(int=5))),
+    ],
+    *[(("a.test", 443), "A.test:443"), (("a.test", 443), "a.test"), (("org", 7), "('org', 7)")],
+]
+
+
+@pytest.mark.parametrize(("key", "text"), SPELLINGS)
 def test_one_key_by_its_text_or_its_digest(throttle, shared_store, name, key, text):
     limiter = RateLimiter(
         rules_of=lambda _: "5/h", learn=lambda said: said, name=name, store=shared_store
@@ -168,6 +182,10 @@ def test_among_many_keys_it_says_that_it_looked_at_some(throttle, shared_store, 
         (["pause", "\x1b]0;x", "1m"], "This store has: 'api'"),
         (["set", "nobody", "1/s"], "This store has: 'api'"),
         (["set", "api", "5/m"], "minutes or months"),
+        (["set", "api", "10", "100/s"], "one number or two rules"),
+        (["set", "api", "1/s", "--key", "mistyped"], "--new"),
+        (["pause", "api", "1m", "--key", "mistyped"], "--new"),
+        (["status", "api", "--key", "mistyped"], "no key"),
         (["set", "api", "5 tokens/s"], "would limit nothing"),
         (["set", "api", "1/s", "--for", "soon"], "not a duration"),
         (["pause", "api", "0s"], "the pause is 0"),
@@ -208,3 +226,116 @@ def test_a_missing_extra_is_one_line(monkeypatch):
         1,
         True,
     )
+
+
+def test_set_is_a_ceiling_unless_it_replaces_and_then_names_what_it_lifts(
+    throttle, shared_store, name
+):
+    limiter = RateLimiter("3/h", name=name, store=shared_store)
+    assert limiter.allow("k")
+    assert "still hold" in throttle(shared_store, "set", name, "9/h")
+    assert [
+        each["remaining"]
+        for each in throttle(shared_store, "status", name, "--json")["keys"][0]["rules"]
+    ] == [8, 2]
+    assert "lifts 3 requests per 3600 s" in throttle(shared_store, "set", name, "9/h", "--replace")
+    wait_until(lambda: limiter.remaining_requests("k") == 8)
+
+
+def test_one_key_is_set_by_its_label_which_stays_text(throttle, shared_store, name):
+    labels = {1: "Acme", 2: "\x1b[2Jevil"}
+    limiter = RateLimiter("9/h", name=name, store=shared_store, label=labels.get)
+    assert all(map(limiter.allow, (1, 2, 3)))
+    throttle(shared_store, "set", name, "2/h", "--key", "acme")
+    throttle(shared_store, "set", name, "5/h", "--key", "4", "--new")
+    wait_until(lambda: [*map(limiter.remaining_requests, (1, 2, 4))] == [1, 8, 5])
+    shown = throttle(shared_store, "status", name)
+    assert ("Acme" in shown, "?[2Jevil" in shown, "at most 2 requests" in shown) == (True,) * 3
+    throttle(shared_store, "unset", name, "--key", "Acme")
+    wait_until(lambda: limiter.remaining_requests(1) == 8)
+
+
+def test_a_clients_host_is_shown_and_found_without_its_port(throttle, shared_store, name):
+    transport = httpx.MockTransport(lambda request: httpx.Response(200))
+    limiter = RateLimiter("9/h", name=name, store=shared_store)
+    attach(httpx.Client(transport=transport), limiter).get("http://api.test:8080/")
+    assert "api.test:8080" in throttle(shared_store, "status", name)
+    throttle(shared_store, "pause", name, "1m", "--key", "api.test")
+    assert limiter.status("api.test:8080").paused_for > 0
+
+
+def test_it_says_what_is_still_stopped(throttle, shared_store, name):
+    assert RateLimiter("9/h", name=name, store=shared_store).allow("k")
+    throttle(shared_store, "pause", name, "1h")
+    assert "earlier and longer" in throttle(shared_store, "pause", name, "1m")
+    assert "every key is still paused" in throttle(shared_store, "resume", name, "--key", "k")
+    throttle(shared_store, "pause", name, "1h", "--key", "k")
+    assert "still paused by themselves: 1" in throttle(shared_store, "resume", name)
+
+
+@pytest.mark.slow
+def test_blocked_looks_at_every_key(throttle, shared_store, name):
+    limiter = RateLimiter("2/h", name=name, store=shared_store, label=str)
+    assert all(map(limiter.allow, [*range(700), 5, 600]))
+    limiter.pause(333, 600)
+    keys = throttle(shared_store, "status", name, "--blocked", "--json")["keys"]
+    assert {key["label"] for key in keys} == {"5", "333", "600"}
+
+
+def test_a_parent_is_named_and_counts_in_the_time_that_is_left(throttle, tmp_path):
+    store = f"sqlite:///{tmp_path}/limits.db"
+    parent = RateLimiter("1/h", name="account", store=store)
+    child = RateLimiter("100/s", name="api", store=store, within=parent)
+    assert child.allow("k")
+    waiters = [in_thread(passes, child, "k") for _ in range(3)]
+    try:
+        wait_until(lambda: throttle(store, "status", "api", "--json")["waiting"] == 3)
+        (key,) = throttle(store, "status", "api", "--json")["keys"]
+        assert key["reason"].endswith("of its parent account")
+        assert key["done_in"] == pytest.approx(3 * 3600, rel=0.01)
+        assert "of its parent account" in throttle(store, "status")
+    finally:
+        child.cancel_waiting()
+    assert all(waiter.exception(5) or not waiter.result() for waiter in waiters)
+
+
+def test_list_shows_the_rates_and_that_processes_disagree(throttle, tmp_path):
+    store = f"sqlite:///{tmp_path}/limits.db"
+    code = (
+        "import sys, throttle; throttle.RateLimiter('5/h', name='api', store=sys.argv[1]).allow(1)"
+    )
+    limiter = RateLimiter("1/h", name="api", store=store)
+    assert (limiter.allow("k"), limiter.allow("k")) == (True, False)
+
+    def has_reported():
+        limiter.allow("k")
+        (listed,) = throttle(store, "list", "--json")
+        return listed["rejected_per_second"] > 0
+
+    wait_until(has_reported)
+    start_python(code, store).communicate()
+    assert "rules differ" in throttle(store, "list")
+
+
+def test_a_mistyped_name_gets_those_like_it_and_an_empty_store_a_hint(throttle, own_redis):
+    assert "--prefix" in throttle(own_redis.url, "list")
+    for name in ("payments", *(f"job{number}" for number in range(9))):
+        assert RateLimiter("9/h", name=name, store=own_redis.url).allow("k")
+    assert throttle(own_redis.url, "status", "paymnts", status=1).endswith("like it: 'payments'\n")
+
+
+def test_a_new_process_that_first_goes_by_its_own_rules_is_counted_once(
+    throttle, shared_store, name
+):
+    limiter = RateLimiter("99/h", name=name, store=shared_store)
+    limiter.override("9/h")
+    assert limiter.allow("k")
+    code = """
+        import sys, throttle
+        limiter = throttle.RateLimiter("99/h", name=sys.argv[1], store=sys.argv[2])
+        with limiter.permit("k", hold=float(sys.argv[3])):
+            pass
+    """
+    for hold in (0, 5):
+        start_python(code, name, shared_store, hold).communicate()
+    assert [each.remaining for each in limiter.status("k").rules] == [6, 96]

@@ -37,6 +37,7 @@ def scripts(counts, windows, costs, spans):
 
     call = st.tuples(st.sampled_from(["small", "large"]), costs, costs)
     running = st.integers(0, 5)
+    another_rule = st.builds(Rule, counts, windows, algorithm=st.sampled_from(ALGORITHMS))
     step = st.one_of(
         st.tuples(st.just("advance"), spans),
         st.tuples(st.just("wait"), call, st.sampled_from([0, -1e-6])),
@@ -46,6 +47,8 @@ def scripts(counts, windows, costs, spans):
         st.tuples(st.just("start"), call, st.just(0) | spans),
         st.tuples(st.just("settle"), running, costs, costs),
         st.tuples(st.just("end"), running, st.booleans()),
+        st.tuples(st.just("override"), st.none() | another_rule, st.booleans(), st.booleans()),
+        st.tuples(st.just("change"), st.sampled_from(["small", "large"]), another_rule),
         st.tuples(st.sampled_from(["pause", "reset", "reset_all", "swap"]), spans),
     )
     return st.tuples(
@@ -108,6 +111,17 @@ class Player:
 
     def swap(self, _):
         self.tiers = {"small": self.tiers["large"], "large": self.tiers["small"]}
+        self.limiter.set_rules(tiers=self.tiers)
+
+    def override(self, rule, replace, is_for_one_key):
+        key = None if is_for_one_key else ...
+        if rule:
+            self.limiter.override(rule, key=key, replace=replace)
+        else:
+            self.limiter.clear_override(key=key)
+
+    def change(self, tier, rule):
+        self.tiers = self.tiers | {tier: [rule, *self.tiers[tier][1:]]}
         self.limiter.set_rules(tiers=self.tiers)
 
     def play(self, action, *args):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from typing import Any, TypeVar, cast
 
+from .._engine.labels import Label
 from .._engine.policy import RulesOf, TierOf, Tiers
 from .._engine.terms import Mode, Terms
 from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
@@ -54,6 +55,7 @@ def rate_limited(
     rules: Rules | None = None,
     tiers: Tiers | None = None,
     tier_of: TierOf | None = None,
+    label: Label | None = None,
     rules_of: RulesOf | None = None,
     max_in_flight: int | None = None,
     store: Store | str | None = None,
@@ -68,7 +70,7 @@ def rate_limited(
     What is allowed:
         max_requests, window: So many calls in so long. Or give text such as "10/minute", a Rule
             or a list, and no window.
-        algorithm, capacity, burst, rules, tiers, tier_of, rules_of, max_in_flight: As on
+        algorithm, capacity, burst, rules, tiers, tier_of, rules_of, max_in_flight, label: As on
             `RateLimiter`.
 
     What a call spends:
@@ -125,6 +127,7 @@ def rate_limited(
         "max_in_flight": max_in_flight,
         "learn": None if learn is False else learn,
         "within": within,
+        "label": label,
         "store": store,
         "clock": clock,
         "on_store_error": None if on_store_error == "raise" else on_store_error,

@@ -10,6 +10,7 @@ from typing import Any, Self
 from .._engine.admission import Admission
 from .._engine.call import Call
 from .._engine.core import Core
+from .._engine.labels import Label, Labels
 from .._engine.level import Level, levels_of
 from .._engine.line import lines
 from .._engine.policy import Policy, RulesOf, Tier, TierOf, Tiers
@@ -22,6 +23,7 @@ from .._model.checks import (
     Cost,
     Duration,
     check_callback,
+    check_choice,
     duration,
     instant,
     priority_of,
@@ -36,7 +38,7 @@ from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
 from ..stores.base import OnStoreError, Part, Store, is_shared
 from ..stores.memory.accounts import MemoryAccounts
-from ..stores.record import OVERRIDE, PAUSE, Order
+from ..stores.record import PAUSE, Setting, override_field
 from .options import check_parent, learning_from, rules_from, spelt_out, storage_from
 from .permit import Permit
 
@@ -65,6 +67,7 @@ class RateLimiter:
 
     Where it is counted:
         name: Shown in errors and events. On a shared store, limiters of one name share a quota.
+        label: Returns the text that operators may see for a key, on a shared store.
         store: A store or its URL. By default, this limiter's own memory.
         on_store_error: "raise", "allow" (let calls through) or "local" (limit in memory).
         clock: Replaces the store's clock.
@@ -86,6 +89,7 @@ class RateLimiter:
         learn: bool | Reader = False,
         within: Within | None = None,
         name: str | None = None,
+        label: Label | None = None,
         store: Store | str | None = None,
         on_store_error: OnStoreError = "raise",
         clock: ClockLike | None = None,
@@ -108,7 +112,7 @@ class RateLimiter:
         parent = core_of(self._parent) if self._parent else None
         if parent:
             check_parent(parent, name, storage)
-        self._core: Core = Core(name, policy, storage, parent, parent_key)
+        self._core: Core = Core(name, policy, storage, parent, parent_key, Labels(label))
 
     @property
     def name(self) -> str | None:
@@ -193,7 +197,7 @@ class RateLimiter:
         levels = levels_of(self._core, key, 0, tier, query=True)
         for level, found in zip(levels, run_to_end(snapshots_of(levels, 0)), strict=True):
             left += [
-                (rule.unit, n) for rule, (n, _) in zip(level.tier.rules, found.usage, strict=True)
+                (rule.unit, n) for rule, (n, _) in zip(level.tier.rules, found.usage, strict=False)
             ]
             left += [(q.unit, q.remaining) for q in (found.learned.quotas if found.learned else ())]
         of_requests = [each for each in left if each[0] == REQUESTS]
@@ -216,13 +220,20 @@ class RateLimiter:
         return await status_of(self._core, key, tier, is_async=True)
 
     def eta(
-        self, calls: int, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
+        self,
+        calls: int,
+        key: Hashable = None,
+        *,
+        cost: Cost = 1,
+        tier: str | None = None,
+        route: Hashable = None,
     ) -> float | None:
         """Return about how many seconds `calls` more would take to start, behind those who wait.
 
-        It is None if no rule applies and nothing has been learned.
+        It is None if no rule applies and nothing has been learned. With no `route`, they are taken
+        to draw on the learned quota that most calls have.
         """
-        levels = levels_of(self._core, key, cost, tier, query=True)
+        levels = levels_of(self._core, key, cost, tier, query=True, route=route)
         return run_to_end(time_for(whole(calls, "calls", least=0), levels, cost))
 
     def pause(self, key: Hashable, seconds: Duration) -> None:
@@ -238,29 +249,43 @@ class RateLimiter:
         run_to_end(self._change(key, Pause(None), is_async=False))
 
     def pause_all(self, seconds: Duration, *, reason: str = "") -> None:
-        """Stop every key for `seconds`, in every process on the store. The latest one counts."""
+        """Stop every key for `seconds`, in every process on the store. Never shortens a pause."""
         length = duration(seconds, "the pause", least=1)
-        self._core.accounts.record.give(PAUSE, Order.text_of((), reason), length)
+        self._core.accounts.record.give(PAUSE, Setting.text_of((), reason), length)
         self._core.listeners.tell_of_pause(None, length, reason)
 
     def resume_all(self) -> None:
         """Undo `pause_all`. The pauses of single keys stay."""
         self._core.accounts.record.give(PAUSE, None)
 
-    def override(self, rules: Rules, *, duration: Duration | None = None, reason: str = "") -> None:
-        """Replace the typed rules for every key, in every process on the store.
+    def override(
+        self,
+        rules: Rules,
+        *,
+        key: Hashable = ...,
+        replace: bool = False,
+        duration: Duration | None = None,
+        reason: str = "",
+    ) -> None:
+        """Add a ceiling for every key, or for one, in every process on the store.
 
-        It lasts for `duration` seconds, or else until `clear_override`, and survives restarts.
+        With `replace`, the configured rules are lifted meanwhile, but go on counting. It lasts for
+        `duration` seconds, or else until `clear_override`, and survives restarts.
         """
-        core = self._core
-        tier = Tier(as_rules(rules, "rules"))
-        core.check_units({rule.unit: 0 for rule in tier.rules}, "the override", own_only=True)
+        policy, tier = self._core.own_policy, Tier(as_rules(rules, "rules"))
+        for rule in tier.rules:
+            check_choice(rule.unit, "a unit of the override", policy.units | policy.units_given)
+        if not isinstance(replace, bool):
+            raise LimiterRuleInvalidError(f"replace is {brief(replace)}: use True or False")
         length = None if duration is None else checks.duration(duration, "duration", least=1)
-        core.accounts.record.give(OVERRIDE, Order.text_of(tier.rules, reason), length)
+        text = Setting.text_of(tier.rules, reason, replace)
+        for field in self._override_fields(key):
+            self._core.accounts.record.give(field, text, length)
 
-    def clear_override(self) -> None:
-        """Go back to the limiter's own rules."""
-        self._core.accounts.record.give(OVERRIDE, None)
+    def clear_override(self, *, key: Hashable = ...) -> None:
+        """End the override for every key, or that of one."""
+        for field in self._override_fields(key):
+            self._core.accounts.record.give(field, None)
 
     def cancel_waiting(self) -> None:
         """Make this process's callers who wait here, or in a limiter within this one, raise."""
@@ -278,7 +303,7 @@ class RateLimiter:
         home.traffic.end_backoffs()
 
     def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
-        """Replace the rules or tiers, for waiting calls too. Usage in the same window stays."""
+        """Replace the rules or tiers, for waiting calls too. Recent calls go on counting."""
         if rules is None and tiers is None:
             raise LimiterRuleInvalidError("set_rules was given nothing: pass rules or tiers=")
         self._core.replace_rules(self._core.own_policy, rules, tiers)
@@ -300,6 +325,10 @@ class RateLimiter:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def _override_fields(self, key: Hashable) -> list[str]:
+        hosts = self._core.hosts
+        return [*map(override_field, hosts.keys_to_pause(key) if hosts.is_in_use else [key])]
 
     def _only_rule(self) -> Rule:
         if len(self.rules) != 1:
@@ -370,7 +399,8 @@ def options_of(limiter: RateLimiter) -> dict[str, Any]:
     """Return the keywords, other than the name, that would make such a limiter."""
     core, parent = limiter._core, limiter._parent
     within = {"within": (parent, core.parent_key) if core.parent_key else parent} if parent else {}
-    return spelt_out(core.own_policy, core.storage) | within
+    label = {"label": core.labels.label} if core.labels.label else {}
+    return spelt_out(core.own_policy, core.storage) | within | label
 
 
 def redefine(limiter: RateLimiter, model: RateLimiter) -> None:
@@ -379,8 +409,8 @@ def redefine(limiter: RateLimiter, model: RateLimiter) -> None:
     if new.parent:
         check_parent(new.parent, core.name, new.storage, core)
     tiers = {name: tier.rules for name, tier in new.policy.tiers.items()}
-    core.replace_rules(new.policy, new.policy.untiered.rules or None, tiers or None)
-    limiter._parent = model._parent
+    core.replace_rules(new.own_policy, new.policy.untiered.rules or None, tiers or None)
+    limiter._parent, core.labels = model._parent, new.labels
     core.nest(new.parent, new.parent_key)
     if new.storage != core.storage:
         core.open(new.storage)

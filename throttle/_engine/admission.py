@@ -108,7 +108,7 @@ class Admission:
         refusal = await self._ask(standings, is_patient, once_sent, True)
         if version == await self._finish_reading_records():
             return refusal
-        self.withdraw(self.levels)  # It was judged by orders that no longer hold.
+        self.withdraw(self.levels)  # It was judged by settings that no longer hold.
         return await self._ask(standings, is_patient, None, False)
 
     async def _ask(
@@ -118,11 +118,11 @@ class Admission:
         once_sent: Callable[[], None] | None,
         may_go_back: bool,
     ) -> Refusal | None:
-        levels, is_paused, skips = self.levels, False, False
+        levels, has_settings, skips = self.levels, False, False
         for level in levels:
-            is_paused = is_paused or level.home.accounts.record.refusal() is not None
+            has_settings = has_settings or bool(level.home.accounts.record.settings)
             skips = skips or level.slot is not None
-        if is_paused and any(held := self._held_back()):
+        if has_settings and any(held := self._held_back(query=False)):
             self.withdraw(levels)
             return self._refused(held)
         # What a task or an earlier store was granted may have to be given back, too.
@@ -174,20 +174,21 @@ class Admission:
         return snapshots
 
     async def _peek(self, standings: Sequence[Standing] | None) -> list[Snapshot]:
-        held, parts = self._held_back(), []
+        held, parts = self._held_back(query=True), []
         for at, level in enumerate(self.levels):
-            if level.policy is not level.core.policy:
-                level.follow_policy(self.cost, query=True)
             own = _SKIPPING if level.charges.exempt else standings[at] if standings else PASSING_BY
             take = Take(level.charges, standing=own, learning=level.question())
             parts.append(Part(level.home.accounts, level.key, Peek(take)))
         snapshots: list[Snapshot] = []
         for group in in_groups(parts):
             snapshots += await group[0].accounts.run(group, self.is_async)
-        for snapshot, pause in zip(snapshots, held, strict=True):
-            if pause and pause.wait > (snapshot.refusal.wait if snapshot.refusal else 0):
-                snapshot.refusal = pause
-            snapshot.paused_for = max(snapshot.paused_for, pause.wait if pause else 0)
+        for snapshot, stop in zip(snapshots, held, strict=True):
+            if stop and (
+                stop.rule or stop.wait > (snapshot.refusal.wait if snapshot.refusal else 0)
+            ):
+                snapshot.refusal = stop
+            if stop and not stop.rule:
+                snapshot.paused_for = max(snapshot.paused_for, stop.wait)
         return snapshots
 
     async def refusal_behind(self, line: Line, level: int) -> Refusal:
@@ -237,9 +238,9 @@ class Admission:
             await level.home.accounts.record.finish_reading(self.is_async)
         return sum(level.home.accounts.record.version for level in self.levels)
 
-    def _held_back(self) -> list[Refusal | None]:
+    def _held_back(self, query: bool) -> list[Refusal | None]:
         """Return what stops the call at each level, with no need to ask."""
-        return [level.home.accounts.record.refusal() for level in self.levels]
+        return [level.held_back(self.cost, query) for level in self.levels]
 
     def _refused(self, verdicts: Sequence[Any]) -> Refusal:
         refusals = {at: each for at, each in enumerate(verdicts) if isinstance(each, Refusal)}

@@ -87,7 +87,7 @@ class Call(Admission):
     async def wait_to_start(self, raises: bool = True) -> Refusal | None:
         """Get the call admitted, waiting if it may. Raise, or else return, why not."""
         levels, terms, waited = self.levels, self.terms, 0
-        is_refused = self.refusal is not None  # by a shortcut
+        is_refused = was_counted = self.refusal is not None  # by a shortcut
         for level in levels:
             if level.policy.max_in_flight and terms.nests and not level.slot:
                 level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
@@ -107,6 +107,10 @@ class Call(Admission):
         else:
             self._enter()
         refusal = self.refusal if is_refused else None
+        for level in levels if self.needs_io else ():
+            record = level.home.accounts.record
+            record.admitted += not is_refused
+            record.rejected += is_refused - was_counted
         if levels[0].core.listeners.all:
             self._tell_of(refusal, waited)
         if refusal and raises:

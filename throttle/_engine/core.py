@@ -17,6 +17,7 @@ from .._system.process import is_worker, process
 from ..stores.base import key_check_of
 from .home import Home, Storage, open_home
 from .hosts import Hosts
+from .labels import Labels
 from .line import lines
 from .listeners import Listeners
 from .policy import Policy, Tiers
@@ -30,14 +31,14 @@ class Core:
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
     `accounts.take`. The table stays empty if the limiter uses a feature that needs more. A limiter
-    `is_simple` if admitting a call involves no I/O, no parent and no order in its record.
+    `is_simple` if admitting a call involves no I/O, no parent and no setting in its record.
     `policy` is `own_policy`, unless that is overridden.
     """
 
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
         *("home", "accounts", "waiting", "shortcut", "needs_io", "is_simple"),
-        *("own_policy", "hosts", "is_unused"),
+        *("own_policy", "hosts", "labels", "is_unused"),
         *("_homes", "_children", "__weakref__"),
     )
 
@@ -48,8 +49,10 @@ class Core:
         storage: Storage,
         parent: Core | None,
         parent_key: ParentKey | None,
+        labels: Labels,
     ) -> None:
         self.name = name
+        self.labels = labels
         self.policy = self.own_policy = policy
         self.listeners = Listeners(name)
         self.cancelled_before = 0  # Calls that came before this id are not to wait.
@@ -122,7 +125,7 @@ class Core:
         self.follow_record()
 
     def follow_record(self) -> None:
-        """Take up a change of rules or orders, for waiting calls too."""
+        """Take up a change of rules or settings, for waiting calls too."""
         self._refresh()
         for home in self._homes.values():
             lines.wake_all(home.lines)
@@ -137,12 +140,16 @@ class Core:
             "learns": policy.learning is not None,
             "max_in_flight": policy.max_in_flight,
             "within": self.parent and self.parent.name,
-            "units": None if policy.takes_any_unit else list(policy.units),
+            "units": list(policy.units | policy.units_given),
         }
 
     def waiters(self) -> list[tuple[Hashable, int, str]]:
         """Return each key that has waiters in this process, how many, and why."""
         return lines.waiters(self.home.lines)
+
+    def parent_key_of(self, key: Hashable) -> Hashable:
+        """Return the key that a key's calls have in the parent."""
+        return self.parent_key(key) if self.parent_key else None
 
     def set_listeners(self, registry: int, listeners: tuple[Listener, ...]) -> None:
         """Replace the listeners that came from one registry."""
@@ -171,21 +178,21 @@ class Core:
 
     def check_cost(self, cost: Cost) -> None:
         """Refuse a cost that would fail at every call."""
-        self.check_units(cost, "cost")
+        self.check_units(cost)
         for core in self.chain():
             if not (core.policy.tiers or core.policy.rules_of):
-                core.policy.resolve(core.policy.untiered, cost)
+                core.own_policy.resolve(core.policy.untiered, cost)
 
-    def check_units(self, cost: Cost, what: str, own_only: bool = False) -> None:
-        """Refuse a unit that no level knows, or that this one does not."""
+    def check_units(self, cost: Cost) -> None:
+        """Refuse a unit that no level knows."""
         if not isinstance(cost, (dict, Mapping)):
             return
         for unit in cost:
             if unit not in self.policy.units:
-                policies = [self.policy] if own_only else [core.policy for core in self.chain()]
+                policies = [core.policy for core in self.chain()]
                 if not any(policy.takes_any_unit for policy in policies):
                     known = {each: None for policy in policies for each in policy.units}
-                    check_choice(unit, f"a unit of {what}", known)
+                    check_choice(unit, "a unit of cost", known)
 
     def _stopwatch(self) -> Callable[[], int]:
         clock = self.home.clock
@@ -199,14 +206,14 @@ class Core:
         # A test's home in memory must still refuse the keys that the real store would.
         checks_keys = home.accounts.needs_io or home.check_key is check_hashable
         record, policy = home.accounts.record, self.own_policy
-        if override := record.override:
-            policy = policy.overridden(override.rules, self._stopwatch())
-        self.policy, has_orders = policy, override or record.pause
+        if overrides := {field: each for field, each in record.settings.items() if each.rules}:
+            policy = policy.overridden(overrides, self._stopwatch())
+        self.policy, has_settings = policy, bool(record.settings)
         self.needs_io: bool = home.accounts.needs_io or bool(self.parent and self.parent.needs_io)
-        self.is_simple = not (self.needs_io or self.parent or has_orders)
+        self.is_simple = not (self.needs_io or self.parent or has_settings)
         has_features = self.listeners.all or policy.max_in_flight or policy.learning
-        checks_calls = self.is_unused or self.hosts.is_in_use
-        needs_more = self.parent or has_orders or has_features or checks_calls
+        checks_calls = self.is_unused or self.hosts.is_in_use or self.labels.is_in_use(home)
+        needs_more = self.parent or has_settings or has_features or checks_calls
         self.shortcut: dict[int, Charges] = {}
         if checks_keys and not needs_more:
             self.shortcut = policy.untiered.by_cost

@@ -44,6 +44,12 @@ class Hosts:
             raise _mixed_use(name)
         self.has_keyless_calls = True
 
+    def label_of(self, key: Hashable) -> str:
+        """Return a host as operators see it, or "" for any other key, which may be a secret."""
+        if not (isinstance(key, tuple) and len(key) == 2 and key[1] in self._ports.get(key[0], ())):
+            return ""
+        return f"[{key[0]}]:{key[1]}" if ":" in key[0] else f"{key[0]}:{key[1]}"
+
     def key_to_spend(self, key: Hashable) -> Hashable:
         """Return a call's key, or the host in use that it names."""
         meant = self.keys_meant_by(key) if isinstance(key, str) else []

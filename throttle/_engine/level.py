@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import Finish, Receipt, Take
+from .._model.operations import Finish, Receipt, Refusal, Take
 from ..stores.base import Accounts
 from .core import Core
 from .line import lines
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .._learning.calls import LearningCall
 
 _USUAL_LANE = Lane()
+_TOO_LARGE = 1  # the lane of calls that wait for an override to end
 
 
 class Level:
@@ -68,6 +69,8 @@ class Level:
             home.check_key(key)
         self.tier: Tier = policy.tier_for(key, tier)
         self.charges: Charges = policy.resolve(self.tier, cost, query)
+        if core.needs_io and not query and home.accounts.needs_io:
+            core.labels.note_call(home, key, self.charges.span, core.name)
         if policy.learning:
             self.learning = policy.learning.for_call(key, route, core.name)
 
@@ -87,6 +90,18 @@ class Level:
         self.policy = policy = self.core.policy
         self.tier = policy.tier_for(self.key, self._tier_name if policy.tiers else None)
         self.charges = policy.resolve(self.tier, cost, query)
+
+    def held_back(self, cost: Cost, query: bool) -> Refusal | None:
+        """Take up the latest settings, and return why they stop the call, if they do."""
+        record = self.home.accounts.record
+        pause = record.refusal()
+        if self.policy is not self.core.policy:
+            self.follow_policy(cost, query)
+        if too_large := self.charges.too_large:
+            ends, rule = too_large
+            if not pause or pause.wait < ends - record.now():  # Smaller calls go by meanwhile.
+                return Refusal(max(1, ends - record.now()), rule, lane=_TOO_LARGE)
+        return pause
 
     def follow_home(self) -> None:
         """Go where the limiter lives now, for a call that was made ready earlier."""
@@ -148,10 +163,10 @@ def levels_of(
 ) -> list[Level]:
     """Return a call's levels, its own first."""
     if type(cost) is not int:
-        core.check_units(cost, "cost")
+        core.check_units(cost)
     levels = [Level(core, key, cost, tier, query, route)]
     while core.parent:
-        key = core.parent_key(key) if core.parent_key else None
+        key = core.parent_key_of(key)
         core = core.parent
         levels.append(Level(core, key, cost, None, query, route))
     return levels

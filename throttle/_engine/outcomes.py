@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._model.checks import Cost, costs_of, duration
+from .._model.checks import Cost, check_choice, costs_of, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.feedback import NOTHING_TO_READ, Feedback, Reader, max_pause_of
 from .level import Level
@@ -14,8 +14,12 @@ from .terms import Terms
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
     """Check what a call really cost, and note it at each level."""
-    levels[0].core.check_units(actual_cost, "actual_cost")
     costs = costs_of(actual_cost, "actual_cost")
+    for unit in costs:
+        if unit not in levels[0].charges.costs:
+            policies = (level.policy for level in levels)
+            given = {each: None for one in policies for each in one.units | one.units_given}
+            check_choice(unit, "a unit of actual_cost", given)
     for level in levels:
         level.correct(costs)
 

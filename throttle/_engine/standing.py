@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from .._model.charges import Charges, Rate
 from .._model.checks import SECOND, Cost
-from .._model.operations import SKIPS, Peek, Snapshot, Standing, Take
+from .._model.operations import Peek, Snapshot, Take
 from .._model.results import RuleStatus, Status
-from .._model.rule import Rule
 from ..stores.base import Part
 from .admission import Admission
 from .core import Core
+from .forecast import time_under_rules
 from .level import Level
 from .line import lines
 from .terms import QUERY
@@ -28,7 +27,7 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
     """Return a key's standing at one limiter."""
     level = Level(core, key, 1, tier, query=True)
     (snapshot,) = await snapshots_of([level], 1, is_async)
-    usage, table = zip(level.tier.rules, snapshot.usage, strict=True), level.home.lines
+    usage, table = zip(level.tier.rules, snapshot.usage, strict=False), level.home.lines
     key = level.key
     waiting = lines.count(table, key) + [*level.home.traffic.backing_off.values()].count(key)
     return Status(
@@ -46,26 +45,23 @@ async def time_for(calls: int, levels: list[Level], cost: Cost) -> float | None:
     """Return about how many seconds it would take until the last of `calls` more has started."""
     times: list[int] = []
     snapshots, below = await snapshots_of(levels, cost), None
-    for level, snapshot in zip(levels, snapshots, strict=True):
+    paused_for = max(snapshot.paused_for for snapshot in snapshots)
+    for level in levels:
         calls += await level.home.accounts.record.waiting_elsewhere(level.key, False)
         calls += (
             _turns_beside(below, level, calls)
             if below
             else lines.count(level.home.lines, level.key)
         )
-        for (rule, rate, _, amount), (left, _) in zip(
-            level.charges.items, snapshot.usage, strict=True
-        ):
-            times.append(await _time_under(level, rule, rate, calls * amount, left))
+        if level.charges.items:
+            times.append(await time_under_rules(level, calls, cost, paused_for))
         if level.charges.learns:
             peek = Peek(Take(level.charges, learning=level.question()), calls)
-            learned = (await _ask(level, peek)).learned_wait
-            times += [] if learned is None else [learned]
+            accounts = level.home.accounts
+            (found,) = await accounts.run([Part(accounts, level.key, peek)], False)
+            times += [] if found.learned_wait is None else [found.learned_wait + paused_for]
         below = level
-    paused_for = max(snapshot.paused_for for snapshot in snapshots)
-    if not times:
-        return paused_for / SECOND or None
-    return (max(times) + paused_for) / SECOND
+    return max(times) / SECOND if times else paused_for / SECOND or None
 
 
 def _turns_beside(own: Level, parent: Level, calls: int) -> int:
@@ -74,25 +70,6 @@ def _turns_beside(own: Level, parent: Level, calls: int) -> int:
     for child in parent.core.children():
         for key, count, _ in child.waiters():
             is_own = child.home.lines is own.home.lines and key == own.key
-            if not is_own and (child.parent_key(key) if child.parent_key else None) == parent.key:
+            if not is_own and child.parent_key_of(key) == parent.key:
                 others.append(count)
     return sum(min(count, calls) for count in others)
-
-
-async def _time_under(level: Level, rule: Rule, rate: Rate, need: int, left: int) -> int:
-    if need <= left:
-        return 0
-    # All but the last window's worth pass in whole windows. The store knows when that would fit.
-    last = min(need, rate.size) if rate.algorithm == "token_bucket" else (need - 1) % rate.size + 1
-    charges = Charges([(rule, rate, None, last)], {rule.unit: last}, False, None)
-    snapshot = await _ask(level, Peek(Take(charges, standing=Standing(SKIPS))))
-    is_rules = snapshot.refusal is not None and snapshot.refusal.rule is not None
-    return (need - last) * rate.window // rate.count + (
-        snapshot.refusal.wait if snapshot.refusal and is_rules else 0
-    )
-
-
-async def _ask(level: Level, peek: Peek) -> Snapshot:
-    accounts = level.home.accounts
-    snapshot: Snapshot = (await accounts.run([Part(accounts, level.key, peek)], False))[0]
-    return snapshot

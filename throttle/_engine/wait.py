@@ -301,7 +301,7 @@ class Wait:
         if refusal.blocker:
             return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
         level = call.levels[call.stopped_at]
-        if level.home.accounts.needs_io and not level.take and not level.home.accounts.record.pause:
+        if level.home.accounts.needs_io and not level.take and not level.held_back(call.cost, True):
             return min(nap, _UNALERTED_NAP)
         # Spread out, so that keys which began to wait together do not all ask together.
         return min(nap, _LONGEST_NAP * (0.5 + zlib.crc32(b"%d" % call.id) / 2**32))

@@ -308,7 +308,12 @@ def add_report(snapshot: Snapshot, scopes: Sequence[Scope], peek: Peek, now: int
     reports = [scope.learner.report(scope.time(now)) for scope in scopes]
     snapshot.learned = _together([each for each in reports if each])
     if peek.calls:
-        for scope in scopes:
+        whole = [scope for scope in scopes if scope.learner.directory]
+        others = sorted(
+            (each for each in scopes if each not in whole), key=lambda each: -each.sent[CALLS]
+        )
+        has_route = peek.take.learning and peek.take.learning.features
+        for scope in scopes if has_route else whole + others[:1]:  # as most calls have gone
             at = scope.time(now)
             due = scope.learner.due_after(peek.calls, peek.take.charges.costs, at)
             if due is not None:

@@ -73,6 +73,8 @@ class Account(Usage):
         holds, slots, learning = self.holds, self.slots, self.learning
         if holds and holds.timers.count and holds.timers.soonest <= now:
             self.land_ended_holds(now)
+        if self.counted and self.is_idle(now):
+            self.counted = None
         if slots and slots.count and slots.soonest <= now:
             slots.drop_ended(now)
         if learning:
@@ -168,7 +170,7 @@ class Account(Usage):
             if timers:
                 timers.clear()
         self.meters = {}
-        self.holds = self.pause = self.learning = self.old_learner = None
+        self.holds = self.counted = self.pause = self.learning = self.old_learner = None
         self.epoch = 0
 
     def rewind(self, now: int) -> None:
@@ -298,12 +300,13 @@ class Account(Usage):
         notes = dict(self.notes or ())
         for field, change in note.changes.items():
             text, length = change or ("", 0)
-            notes[field], self.changed = (text, now + length), True
+            if not (note.only_extends and now + length < notes.get(field, ("", now))[1]):
+                notes[field], self.changed = (text, now + length), True
         self.notes = {field: (text, ends) for field, (text, ends) in notes.items() if ends > now}
         return {
             field: (text, ends - now)
             for field, (text, ends) in self.notes.items()
-            if note.wanted is None or field in note.wanted
+            if note.wanted is None or field.partition(":")[0] in note.wanted
         }
 
     def _alert_everyone(self, now: int) -> None:

@@ -35,6 +35,8 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
     if account.holds and account.holds.timers.count:
         all_held = account.holds.by_rate.values()
         state["held"] = [[*_numbers(held.rate), held.total, held.running] for held in all_held]
+    if account.counted:
+        state["counted"] = [[*_numbers(rate), ends] for rate, ends in account.counted.values()]
     if account.slots and account.slots.count:
         state["slots"] = account.slot_taken_at
     if account.pause:
@@ -59,6 +61,8 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
         account.holds = Holds(account.host.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
             account.holds.by_rate[rate_id] = Held(rate_for(rate_id, count, size), total, running)
+    if "counted" in state:
+        account.counted = {each[0]: (rate_for(*each[:3]), each[3]) for each in state["counted"]}
     if "slots" in state:
         account.slots = account.host.timers("slot")
         account.slot_taken_at = state["at"] if state["slots"] is True else state["slots"]

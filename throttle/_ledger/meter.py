@@ -40,6 +40,10 @@ class Meter(ABC):
     def rewind(self, now: int) -> None:
         """Move charges that lie after `now` back to `now`."""
 
+    def recent(self, now: int, span: int) -> list[tuple[int, int]]:
+        """Return when and how much was charged in the last `span`. If in doubt, it is later."""
+        return [(now, self.used(now))]
+
     def expect_refund(self, now: int) -> None:  # noqa: B027
         """Note that the charge just made may be refunded."""
 

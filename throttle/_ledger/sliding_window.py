@@ -7,6 +7,7 @@ from .._model.charges import Rate
 from .meter import Meter
 
 WIDTH = 3  # numbers in an entry
+SLICES = 64  # of a span, so that a long log is quickly summed up, and at most 2% late
 
 
 class SlidingWindow(Meter):
@@ -95,6 +96,18 @@ class SlidingWindow(Meter):
     def rewind(self, now: int) -> None:
         for at in range(self._first_above(now, self.head, self.log.__getitem__), len(self.log), 3):
             self.log[at] = now
+
+    def recent(self, now: int, span: int) -> list[tuple[int, int]]:
+        self.used(now)
+        log, found = self.log, []
+        at = self._first_above(now - span, self.head, log.__getitem__)
+        before = self._total_at(at - WIDTH) if at > self.head else self.base
+        while at < len(log):
+            at = self._first_above(log[at] + span // SLICES, at, log.__getitem__)
+            total = self._total_at(at - WIDTH)
+            found.append((log[at - WIDTH], total - before))
+            before = total
+        return found
 
     def scratch(self, now: int) -> Meter:
         # Everything logged so far expires no later than any new charge.

@@ -48,6 +48,9 @@ class TokenBucket(Meter):
     def used(self, now: int) -> int:
         return _divide_up(self._owed_at(now), self.rate.window)
 
+    def recent(self, now: int, span: int) -> list[tuple[int, int]]:
+        return [(self.stamp, self.used(now))] if self.stamp > now - span else []
+
     def under(self, rate: Rate, now: int, age: int) -> Meter:
         if rate.count == self.rate.count:
             return self

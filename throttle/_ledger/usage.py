@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from .._model.charges import Rate
+from .._model.charges import Charges, Counted, Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
     CANCELLED,
@@ -45,14 +45,20 @@ class Host:
 
 
 class Usage:
-    """The part of an account that rules are about. `changed` says that it must be stored again."""
+    """The part of an account that rules are about. `changed` says that it must be stored again.
 
-    __slots__ = ("host", "meters", "holds", "epoch", "changed")
+    Usage does not depend on the rule that it was made under. A rate that is new to the account
+    starts from the recent calls of the others, and a call is `counted` for every rate that some
+    caller has lately used. With just one rate, that is left as None.
+    """
+
+    __slots__ = ("host", "meters", "holds", "counted", "epoch", "changed")
 
     def __init__(self, host: Host) -> None:
         self.host = host
         self.meters: dict[str, Meter] = {}
         self.holds: Holds | None = None
+        self.counted: Counted | None = None
         self.epoch = 0
         self.changed = False
 
@@ -61,6 +67,8 @@ class Usage:
     ) -> Sequence[Rate] | Refusal:
         """Return the rate that would pay for each rule, or the longest wait."""
         charges = take.charges
+        if self.counted is not charges.in_use and not (looks_only or charges.exempt):
+            self._follow_rules(charges, now)
         longest, blamed, worst, payers = 0, None, TIME, charges.mains
         for rule, main, burst, amount in () if charges.exempt else charges.items:
             others = ahead.get(rule.unit, 0) if ahead else 0
@@ -80,6 +88,10 @@ class Usage:
         """Charge or hold a call's cost, and return when it lands."""
         charges = take.charges
         amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
+        if self.counted and self.counted is not charges.in_use:
+            for rate, ends in self.counted.values():
+                if ends and (cost := charges.costs.get(rate.unit)):
+                    self.charge(rate, now, cost, take.refundable)
         if take.hold and amounts:
             ends = now + (take.hold if take.hold != UNTIL_RENEWED else self.host.lease)
             self.holds = self.holds or Holds(self.host.timers("hold"))
@@ -87,7 +99,7 @@ class Usage:
             return ends
         for rate in payers:
             if amount := amounts.get(rate.id):
-                self._charge(rate, now, amount, take.refundable)
+                self.charge(rate, now, amount, take.refundable)
         return now
 
     def settle(self, finish: Finish, now: int) -> int:
@@ -96,9 +108,11 @@ class Usage:
         amounts = NOBODY
         if hold := holds and holds.pop(finish.call_id):
             ends, _, since, (_, amounts) = hold
+        if self.counted and ending == CANCELLED and finish.receipt.epoch == self.epoch:
+            self._refund_others(finish.changes, since if hold else stamp, now)
         for rate, change in finish.changes:
             if change > 0:
-                self._charge(rate, now, change, False)
+                self.charge(rate, now, change, False)
             elif hold:
                 amounts = {**amounts, rate.id: amounts[rate.id] + change}
             elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
@@ -152,6 +166,13 @@ class Usage:
         if not self.meters and not (self.holds and self.holds.timers.count):
             self.epoch = 0
 
+    def is_idle(self, now: int) -> bool:
+        """Say whether nothing counts."""
+        for meter in self.meters.values():
+            if meter.expiry(now) > now:
+                return False
+        return not (self.holds and self.holds.timers.count)
+
     def drained_at(self, now: int) -> int:
         """Return the time from which nothing counts."""
         ends = [now, *[meter.expiry(now) for meter in self.meters.values()]]
@@ -165,8 +186,73 @@ class Usage:
                 ends.append(landed + windows * rate.window)
         return max(ends)
 
+    def _known_rates(self, now: int) -> Counted:
+        if self.counted:
+            return self.counted
+        rates = [meter.rate for meter in self.meters.values() if meter.expiry(now) > now]
+        if self.holds and self.holds.timers.count:
+            rates += [held.rate for held in self.holds.by_rate.values() if held.total]
+        return {rate.id: (rate, 0) for rate in rates if not rate.is_burst}
+
+    def _follow_rules(self, charges: Charges, now: int) -> None:
+        """Start the call's rates that are new, and give up others' after a window without use."""
+        own, holds = charges.in_use, self.holds
+        if self.counted == own:
+            self.counted = own
+            return
+        is_only_own = self.meters.keys() <= own.keys() and not self.counted
+        if is_only_own and len(own) == 1 and (not holds or holds.by_rate.keys() <= own.keys()):
+            return
+        known, others = self._known_rates(now), {}
+        new = [self._inherited(rate, known, now) for rate in charges.mains if rate.id not in known]
+        self.meters |= {meter.rate.id: meter for meter in new if meter}
+        for rate, ends in (each for rate_id, each in known.items() if rate_id not in own):
+            meter = self.meters.get(rate.id)
+            if rate.calendar:  # Only its own callers know when its next window closes.
+                ends = meter.expiry(now) if meter else now
+            if (ends := ends or now + rate.window) > now:
+                others[rate.id] = (rate, ends)
+            else:
+                self.meters.pop(rate.id, None)
+        counted = {**own, **others} if others else own
+        self.changed |= counted != known
+        self.counted = counted if len(counted) > 1 else None
+
+    def _refund_others(self, changes: Sequence[tuple[Rate, int]], stamp: int, now: int) -> None:
+        """Take a call that was never made out of the rates that only count it."""
+        by_unit = {rate.unit: -change for rate, change in changes}
+        for rate, ends in (self.counted or {}).values():
+            if ends and rate.id in self.meters and by_unit.get(rate.unit, 0) > 0:
+                self.meters[rate.id].refund(now, stamp, by_unit[rate.unit])
+
+    def _inherited(self, rate: Rate, known: Counted, now: int) -> Meter | None:
+        """Return a meter for a new rate, which has the calls of the rate that knows of most."""
+        alike = [other for other, _ in known.values() if other.unit == rate.unit]
+        calls = max(
+            (self._recent(other, rate.window, now) for other in alike), key=_size, default=[]
+        )
+        for burst in self.meters.values() if alike else ():
+            if burst.rate.is_burst and burst.rate.unit == rate.unit:
+                calls += self._recent(burst.rate, rate.window, now)
+        meter = None
+        for at, amount in sorted(calls):
+            at = now if rate.calendar else at
+            # A log must have the latest calls. A counter that is full needs no debt.
+            used = meter.used(at) if meter and rate.algorithm != "sliding_window" else 0
+            if (amount := min(amount, rate.size - used)) > 0:
+                meter = self._charged(meter, rate, at, amount)
+        return meter
+
+    def _recent(self, rate: Rate, span: int, now: int) -> list[tuple[int, int]]:
+        meter, holds = self.meters.get(rate.id), self.holds
+        held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
+        calls = [*(meter.recent(now, span) if meter else ()), (now, held.total if held else 0)]
+        return [(at, amount) for at, amount in calls if amount]
+
     def _meter(self, rate: Rate, take: Take, now: int, looks_only: bool) -> Meter | None:
         meter = self.meters.get(rate.id)
+        if looks_only and not rate.is_burst and rate.id not in (known := self._known_rates(now)):
+            return self._inherited(rate, known, now)
         if meter is None or meter.rate is rate:
             return meter
         current = meter.under(rate, now, take.rules_age)
@@ -209,7 +295,8 @@ class Usage:
         meter.take(rate, at, amount, True)
         return meter
 
-    def _charge(self, rate: Rate, at: int, amount: int, refundable: bool) -> None:
+    def charge(self, rate: Rate, at: int, amount: int, refundable: bool) -> None:
+        """Count an amount, whether or not it fits."""
         meter = self.meters.get(rate.id)
         if meter is None or rate.calendar:
             meter = self.meters[rate.id] = self._charged(meter, rate, at, amount)
@@ -221,4 +308,9 @@ class Usage:
     def _land(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
         for rate_id in amounts:
             if amount := amounts[rate_id]:
-                self._charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)
+                self.charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)
+
+
+def _size(calls: Sequence[tuple[int, int]]) -> tuple[int, int, int]:
+    """Return their total, and then what breaks a tie."""
+    return sum(amount for _, amount in calls), calls[-1][0] if calls else 0, -len(calls)

@@ -20,13 +20,14 @@ class Rate:
     under `id`, which leaves those two out so that it outlives a change to them.
     """
 
-    __slots__ = ("id", "count", "size", "algorithm", "window", "calendar")
+    __slots__ = ("id", "count", "size", "algorithm", "window", "calendar", "unit", "is_burst")
 
     def __init__(self, identity: str, count: int, size: int) -> None:
         self.id = identity
         self.count = count
         self.size = size
-        _, self.algorithm, period, _ = identity.split(":", 3)
+        role, self.algorithm, period, self.unit = identity.split(":", 3)
+        self.is_burst = role.startswith("burst")
         window, _, zone = period.partition("@")
         self.window = int(window)
         self.calendar: Calendar | None = None
@@ -40,13 +41,13 @@ class Rate:
 rate_for = lru_cache(maxsize=1024)(Rate)
 
 
-def rates_of(rule: Rule) -> tuple[Rate, Rate | None]:
-    """Return the rate of a rule, and that of its burst."""
+def rates_of(rule: Rule, owner: str = "") -> tuple[Rate, Rate | None]:
+    """Return the rate of a rule, and that of its burst. An `owner`'s are counted apart."""
 
     def rate(role: str, source: Rule) -> Rate:
         # The spelling of the id is part of the stored formats.
         period = f"{duration(source.window, 'window')}{f'@{source.zone}' if source.zone else ''}"
-        identity = f"{role}:{source.algorithm}:{period}:{rule.unit}"
+        identity = f"{role}{owner}:{source.algorithm}:{period}:{rule.unit}"
         return rate_for(identity, source.max_requests, source.capacity or source.max_requests)
 
     return rate("main", rule), rate("burst", rule.burst) if rule.burst else None
@@ -54,16 +55,21 @@ def rates_of(rule: Rule) -> tuple[Rate, Rate | None]:
 
 Charge = tuple[Rule, Rate, Rate | None, int]  # a rule, its rate, its burst's, and the amount
 
+# The rates that an account counts calls for, by id. Each has when it is to be given up, or 0 if the
+# latest call was made under it.
+Counted = Mapping[str, tuple[Rate, int]]
+
 
 class Charges:
     """What one call asks of one limiter. `sole` and `amount` are set if one meter decides alone.
 
-    `age` gives the time since `set_rules` brought these rules in, where that matters.
+    `age` gives the time since `set_rules` brought these rules in, where that matters. If it is
+    `too_large` for a rule of an override, that has when the override ends, and the rule.
     """
 
     __slots__ = (
         *("items", "costs", "learns", "age", "exempt", "span", "calendars", "sole", "amount"),
-        *("mains", "amounts"),
+        *("mains", "amounts", "in_use", "too_large"),
     )
 
     def __init__(
@@ -82,6 +88,8 @@ class Charges:
         self.calendars = [rate for item in items for rate in item[1:3] if rate and rate.calendar]
         self.mains = [main for _, main, _, _ in items]
         self.amounts = self.paid_by(self.mains)
+        self.in_use: Counted = {main.id: (main, 0) for main in self.mains}
+        self.too_large: tuple[int, Rule] | None = None
         self.sole: Rate | None = None
         self.amount = 0
         if len(items) == 1 and not (learns or self.calendars):

@@ -265,10 +265,14 @@ Notes = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts
 
 
 class Note(NamedTuple):
-    """Set or delete fields of a limiter's record. It gives the `wanted` ones, or else all."""
+    """Set or delete fields of a limiter's record. It gives the `wanted` ones, or else all.
+
+    Those are named up to any colon. If it `only_extends`, a field that would last longer stays.
+    """
 
     changes: Mapping[str, tuple[str, int] | None]
     wanted: Sequence[str] | None
+    only_extends: bool = False
 
 
 class Learn(NamedTuple):

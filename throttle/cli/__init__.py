@@ -6,21 +6,27 @@ import argparse
 import json
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NoReturn
 
-from .._model.errors import ThrottleError
+from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.rule import as_rules
 from .._model.rule_text import seconds_in
 from . import _text
-from ._fleet import Fleet
+from ._fleet import Fleet, Key
 
 __all__: list[str] = []
 
 _WATCH_EVERY = 2  # seconds
+_SCREENFUL = 10  # of limiters
+_LOAD = itemgetter("waiting", "rejected_per_second", "admitted_per_second")
 _CLEAR_SCREEN = "\033[H\033[2J"
+_CLEAR_LINE = "\r\033[K"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         where = {
             name: value for name, value in vars(options).items() if name in ("prefix", "table")
         }
-        with Fleet(url, where) as fleet:
+        with Fleet(url, where, _show_progress) as fleet:
             options.run(fleet, options)
     except (ThrottleError, ImportError) as error:
         print(f"throttle: {_text.plain(str(error))}", file=sys.stderr)
@@ -51,48 +57,97 @@ def _list(fleet: Fleet, options: Any) -> None:
 
 
 def _status(fleet: Fleet, options: Any) -> None:
+    if options.name is None and options.key is not None:
+        raise ThrottleError("--key needs the name of its limiter")
     while True:
-        status = fleet.status(options.name, options.key)
+        status: Any
+        if options.name is None:
+            limiters = sorted(fleet.limiters(), key=_LOAD, reverse=True)
+            shown = limiters if options.blocked else limiters[:_SCREENFUL]
+            status = [fleet.status(each["name"], None, options.blocked) for each in shown]
+            text = _text.of_store(status, len(limiters))
+        else:
+            status = fleet.status(options.name, options.key, options.blocked)
+            text = _text.of_status(status, options.blocked)
         if options.json:
             print(json.dumps(status, indent=None if options.watch else 2), flush=True)
         else:
-            clear = _CLEAR_SCREEN if options.watch and sys.stdout.isatty() else ""
-            print(clear + _text.of_status(status), flush=True)
+            print(_CLEAR_SCREEN * (options.watch and sys.stdout.isatty()) + text, flush=True)
         if not options.watch:
             return
         time.sleep(_WATCH_EVERY)
 
 
 def _set(fleet: Fleet, options: Any) -> None:
+    for first, second in pairwise(options.rules):
+        if re.fullmatch(r"[0-9][0-9.,_]*", first) and second[:1].isdecimal():
+            raise LimiterRuleInvalidError(
+                f"{first!r} before {second!r} could be one number or two rules: write one number "
+                "without a space, or rules as '10/second; 100/minute'"
+            )
     rules = as_rules(" ".join(options.rules), "RULES")
     seconds = None if options.duration is None else seconds_in(options.duration)
-    fleet.override(options.name, rules, seconds, options.reason)
+    lifted = fleet.override(
+        options.name, _key(options), rules, options.replace, seconds, options.reason
+    )
     until = "until it is unset" if seconds is None else f"for {_text.span(seconds)}"
-    _say(options, f"{'; '.join(map(str, rules))} for every key, {until}")
+    rest = (
+        f"This lifts {'; '.join(lifted) or 'nothing'}"
+        if options.replace
+        else "Its own rules still hold"
+    )
+    _say(options, f"at most {'; '.join(map(str, rules))} for {_which(options)}, {until}. {rest}")
 
 
 def _unset(fleet: Fleet, options: Any) -> None:
-    fleet.limiter(options.name).clear_override()
-    _say(options, "back to its own rules")
+    others = fleet.clear_override(options.name, _key(options))
+    rest = f". Other overrides still in force: {others:,}" * bool(others)
+    _say(options, f"no override for {_which(options)}{rest}")
 
 
 def _pause(fleet: Fleet, options: Any) -> None:
-    seconds = seconds_in(" ".join(options.duration))
-    fleet.pause(options.name, options.key, seconds, options.reason)
-    _say(options, f"{_which(options)} paused for {_text.span(seconds)}")
+    asked = seconds_in(" ".join(options.duration))
+    seconds = fleet.pause(options.name, _key(options), asked, options.reason)
+    earlier = ", by an earlier and longer pause" * (seconds > asked + 1)
+    _say(options, f"{_which(options)} paused for {_text.span(seconds)}{earlier}")
 
 
 def _resume(fleet: Fleet, options: Any) -> None:
-    fleet.resume(options.name, options.key)
-    _say(options, f"{_which(options)} resumed")
+    are_all_paused, paused_keys = fleet.resume(options.name, _key(options))
+    if are_all_paused:
+        _say(
+            options,
+            "the key's own pause is over, but every key is still paused: resume with no --key",
+        )
+    elif paused_keys:
+        _say(
+            options,
+            f"resumed. Keys still paused by themselves: {paused_keys:,}. See status --blocked",
+        )
+    else:
+        _say(options, f"{_which(options)} resumed")
 
 
 def _reset(fleet: Fleet, options: Any) -> None:
     fleet.limiter(options.name)
     if not options.yes:
         raise ThrottleError("a reset lets a full quota of calls through at once: add --yes")
-    fleet.reset(options.name, options.key, options.slots)
+    fleet.reset(options.name, _key(options), options.slots)
     _say(options, f"{_which(options)} reset{', and its slots freed' * options.slots}")
+
+
+def _key(options: Any) -> Key:
+    return Key(options.key, vars(options).get("new", False))
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        print(
+            _CLEAR_LINE + f"Read {done:,} of {total:,}" * (done < total),
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def _which(options: Any) -> str:
@@ -130,12 +185,14 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add(_list, "show each limiter", "--json")
-    add(_status, "show a limiter's busiest keys", "name", "--key", "--watch", "--json")
-    add(_set, "override its rules for every key", "name", "rules", "--for", "--reason")
-    add(_unset, "end the override", "name")
-    add(_pause, "stop every key, or one", "name", "duration", "--key", "--reason")
-    add(_resume, "end that pause", "name", "--key")
-    add(_reset, "forget usage and what was learned", "name", "--key", "--slots", "--yes")
+    status = add(_status, "show the busiest keys", "--key", "--blocked", "--watch", "--json")
+    status.add_argument("name", metavar="NAME", nargs="?", help="by default, the whole store")
+    one_key = ("--key", "--new")
+    add(_set, "add a ceiling", "name", "rules", *one_key, "--replace", "--for", "--reason")
+    add(_unset, "end that override", "name", "--key")
+    add(_pause, "stop every key, or one", "name", "duration", *one_key, "--reason")
+    add(_resume, "end that pause", "name", *one_key)
+    add(_reset, "forget usage and what was learned", "name", *one_key, "--slots", "--yes")
     return parser
 
 
@@ -144,7 +201,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "rules": {"metavar": "RULES", "nargs": "+", "help": "such as 2/second"},
     "duration": {"metavar": "DURATION", "nargs": "+", "help": "such as 10m"},
     "--for": {"dest": "duration", "help": "such as 1h; by default, until it is unset"},
-    "--key": {"help": "the start of its digest, as status shows it, or its text, or host:port"},
+    "--key": {"help": "its text, label or host, or the start of its digest"},
+    "--new": {"action": "store_true", "help": "allow a key that is not in use"},
+    "--replace": {"action": "store_true", "help": "lift the limiter's own rules meanwhile"},
+    "--blocked": {"action": "store_true", "help": "look at every key, and show those that are"},
     "--reason": {"default": "", "help": "shown to those who are stopped"},
     "--json": {"action": "store_true"},
     "--watch": {"action": "store_true", "help": f"again every {_WATCH_EVERY} s"},

@@ -5,42 +5,72 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from difflib import get_close_matches
+from itertools import islice
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from .._api.limiter import RateLimiter
+from .._api.limiter import RateLimiter, core_of
+from .._engine.policy import Tier
 from .._model.causes import plain_token
 from .._model.charges import Charges, rate_for
-from .._model.checks import MAX_DURATION, REQUESTS, SECOND, duration
+from .._model.checks import MAX_COUNT, MAX_DURATION, REQUESTS, SECOND, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.keys import Digest, digest_of
 from .._model.operations import Note, Notes, Operation, Pause, Peek, Reset, Snapshot, Take
 from .._model.rule import PERIODS, Rule, rules_from_json
 from ..stores.letters import Address
-from ..stores.record import LIMITER, OVERRIDE, PAUSE, Order, check_reason
+from ..stores.record import (
+    LABEL,
+    LIMITER,
+    OVERRIDE,
+    PAUSE,
+    Setting,
+    check_reason,
+    override_field,
+    settings_in,
+)
 from ..stores.shared import SharedStore, reopened
 from ..stores.shared_record import processes_in, record_id
 from ..stores.urls import store_from
+from ._keys import NO_KEY, spellings_of
 
 _TIMEOUT = 3  # seconds. A person can wait longer than a call.
 _MOST_LOOKED_AT = 500  # keys, so that a status neither takes long nor stalls the store
 _LOOK_FOR = 0.5  # seconds
 _MOST_SHOWN = 10
+_MOST_BLOCKED_SHOWN = 100
+_PAGE = 500  # accounts, that are read at one go
+_MOST_NAMES = 5  # that an error suggests
 _DIGEST_SHOWN = 8  # hexadecimal digits
-_FOREVER = MAX_DURATION // 2  # An order with so long left was given no duration.
+_FOREVER = MAX_DURATION // 2  # A setting with so long left was given no duration.
 
 _NO_OPTIONS: dict[str, Any] = {"rules": [], "tiers": {}, "units": None} | dict.fromkeys(
     ("rules_of", "learns", "max_in_flight", "within")
 )
 _ANY_CALL = Peek(Take(Charges([], {REQUESTS: 1}, True, None)))
+ELSEWHERE = "If its store has a prefix or a table of its own, pass --prefix or --table."
+
+
+class Key(NamedTuple):
+    """A key as it was typed, or None for every key. One that `is_new` need not be in use."""
+
+    text: str | None
+    is_new: bool
 
 
 class Fleet:
-    """Reads and steers. It makes no file, table or limiter that is not there."""
+    """Reads and steers. It makes no file, table or limiter that is not there.
 
-    def __init__(self, url: str, options: dict[str, str]) -> None:
+    `progress` is told how many accounts of how many have been read, where they are many.
+    """
+
+    def __init__(
+        self, url: str, options: dict[str, str], progress: Callable[[int, int], None]
+    ) -> None:
+        self._progress = progress
         store = store_from(url)
         if not isinstance(store, SharedStore):
             raise ThrottleError(
@@ -60,142 +90,235 @@ class Fleet:
 
     def limiters(self) -> list[dict[str, Any]]:
         """Describe each limiter."""
-        names = sorted(name.decode(errors="replace") for name in self._link.digests_under("")[0])
-        notes = self._link.run_all([(self._record_of(name), Note({}, None)) for name in names])
+        names = self._names()
+        notes = self._run_all([(self._record_of(name), Note({}, None)) for name in names])
         return [_described(*each) for each in zip(names, notes, strict=True) if each[1]]
 
-    def limiter(self, name: str, rules: Sequence[Rule] = ()) -> RateLimiter:
+    def limiter(self, name: str) -> RateLimiter:
         """Return a limiter that shares the record and the accounts of a known one."""
         self._notes_of(name)
-        return RateLimiter(rules=rules or None, learn=True, name=name, store=self._store)
+        return RateLimiter(learn=True, name=name, store=self._store)
 
-    def status(self, name: str, key: str | None) -> dict[str, Any]:
-        """Describe a limiter and its busiest keys, or one key."""
+    def status(self, name: str, key: str | None, blocked_only: bool = False) -> dict[str, Any]:
+        """Describe a limiter and its busiest keys, or one key, or all that are blocked."""
         notes = self._notes_of(name)
-        waiters = _waiters_in(notes)
+        waiters, is_complete = _waiters_in(notes), True
         if key is None:
-            stored, is_complete = self._link.digests_under(name, "", _MOST_LOOKED_AT, _LOOK_FOR)
-            digests = list(dict.fromkeys([*waiters, *stored]))
+            bounds = () if blocked_only else (_MOST_LOOKED_AT, _LOOK_FOR)
+            stored, is_complete = self._link.digests_under(name, "", *bounds)
+            digests = list(dict.fromkeys([*waiters, *_overridden_in(notes), *stored]))
         else:
-            digests, is_complete = self._digests_for(name, key, notes)[:1], True
+            digests = self._digests_for(name, key, notes)
         snapshots = dict(zip(digests, self._run(name, digests, _ANY_CALL), strict=True))
         busiest = sorted(
             digests,
             key=lambda each: (waiters.get(each, Counter()).total(), *_load(snapshots[each])),
             reverse=True,
         )
-        keys = [
-            self._key(name, notes, each, snapshots[each], waiters.get(each, Counter()))
-            for each in busiest[:_MOST_SHOWN]
-        ]
+        if blocked_only:
+            is_paused = PAUSE in notes
+            busiest = [
+                each
+                for each in busiest
+                if is_paused or each in waiters or _may_be_blocked(snapshots[each], notes)
+            ]
+        keys = (self._key(name, notes, each, snapshots[each]) for each in busiest)
+        shown = (each for each in keys if each["reason"] or not blocked_only)
         return _described(name, notes) | {
-            "keys": keys,
+            "keys": [*islice(shown, _MOST_BLOCKED_SHOWN if blocked_only else _MOST_SHOWN)],
             "looked_at": len(digests),
             "is_complete": is_complete,
         }
 
     def override(
-        self, name: str, rules: Sequence[Rule], seconds: float | None, reason: str
-    ) -> None:
-        """Do as `RateLimiter.override`."""
-        units = _options_in(self._notes_of(name))["units"]
-        for rule in rules if units else ():
+        self,
+        name: str,
+        key: Key,
+        rules: Sequence[Rule],
+        replaces: bool,
+        seconds: float | None,
+        reason: str,
+    ) -> list[str]:
+        """Do as `RateLimiter.override`. Return the limits that it lifts."""
+        notes = self._notes_of(name)
+        units = _options_in(notes)["units"] or [REQUESTS]
+        for rule in Tier(tuple(rules)).rules:
             if rule.unit not in units:
                 raise LimiterRuleInvalidError(
                     f"calls of {name!r} count {', '.join(units)}, so a rule on {rule.unit!r} would "
                     "limit nothing"
                 )
-        self.limiter(name).override(rules, duration=seconds, reason=reason)
+        length = None if seconds is None else duration(seconds, "--for", least=1)
+        text = Setting.text_of(tuple(rules), reason, replaces)
+        for field in self._override_fields(name, key, notes):
+            core_of(self.limiter(name)).accounts.record.give(field, text, length)
+        return configured_in(_described(name, notes)) if replaces else []
 
-    def pause(self, name: str, key: str | None, seconds: float, reason: str) -> None:
-        """Pause one key, or all."""
-        if key is None:
+    def clear_override(self, name: str, key: Key) -> int:
+        """Undo `override`. Return how many others are still in force."""
+        notes = self._notes_of(name)
+        fields = self._override_fields(name, key, notes)
+        for field in fields:
+            core_of(self.limiter(name)).accounts.record.give(field, None)
+        return sum(field.startswith(OVERRIDE) for field in notes.keys() - fields)
+
+    def pause(self, name: str, key: Key, seconds: float, reason: str) -> float:
+        """Pause one key, or all. Return the seconds of the pause that is then in force."""
+        if key.text is None:
             self.limiter(name).pause_all(seconds, reason=reason)
-        else:
-            pause = Pause(duration(seconds, "the pause", least=1), check_reason(reason))
-            self._run(name, self._digests_for(name, key, self._notes_of(name)), pause)
+            return max(seconds, self._notes_of(name).get(PAUSE, ("", 0))[1] / SECOND)
+        pause = Pause(duration(seconds, "the pause", least=1), check_reason(reason))
+        digests = self._digests_for(name, key.text, self._notes_of(name), key.is_new)
+        self._run(name, digests, pause)
+        return max(
+            seconds, *(each.paused_for / SECOND for each in self._run(name, digests, _ANY_CALL))
+        )
 
-    def resume(self, name: str, key: str | None) -> None:
-        """Undo `pause`."""
-        if key is None:
-            self.limiter(name).resume_all()
-        else:
-            self._run(name, self._digests_for(name, key, self._notes_of(name)), Pause(None))
+    def resume(self, name: str, key: Key) -> tuple[bool, int]:
+        """Undo `pause`. Return whether all keys are still paused, and how many by themselves."""
+        notes = self._notes_of(name)
+        if key.text is not None:
+            self._run(name, self._digests_for(name, key.text, notes, key.is_new), Pause(None))
+            return PAUSE in notes, 0
+        self.limiter(name).resume_all()
+        snapshots = self._run(name, self._link.digests_under(name)[0], _ANY_CALL)
+        return False, sum(each.paused_for > 0 for each in snapshots)
 
-    def reset(self, name: str, key: str | None, frees_slots: bool) -> None:
+    def reset(self, name: str, key: Key, frees_slots: bool) -> None:
         """Reset one key, or all."""
         notes = self._notes_of(name)
         digests = (
             self._link.digests_under(name)[0]
-            if key is None
-            else self._digests_for(name, key, notes)
+            if key.text is None
+            else self._digests_for(name, key.text, notes, key.is_new)
         )
         self._run(name, digests, Reset(frees_slots))
+
+    def _names(self) -> list[str]:
+        return sorted(name.decode(errors="replace") for name in self._link.digests_under("")[0])
 
     def _record_of(self, name: str) -> Address:
         return Address(record_id(self._link, name), name, None)
 
     def _notes_of(self, name: str) -> Notes:
         is_a_name = name and name.isprintable()
-        (notes,) = (
-            self._link.run_all([(self._record_of(name), Note({}, None))]) if is_a_name else [{}]
-        )
-        if not notes:
-            known = ", ".join(repr(each["name"]) for each in self.limiters()) or "none"
-            raise ThrottleError(f"no limiter is called {brief(name)}. This store has: {known}")
-        return notes  # type: ignore[no-any-return]
+        (notes,) = self._run_all([(self._record_of(name), Note({}, None))]) if is_a_name else [{}]
+        if notes:
+            return notes  # type: ignore[no-any-return]
+        names = self._names()
+        if len(names) > _MOST_NAMES:
+            near = ", ".join(map(repr, get_close_matches(name, names, _MOST_NAMES))) or "none"
+            mend = f"Of this store's {len(names):,}, these are like it: {near}"
+        else:
+            mend = f"This store has: {', '.join(map(repr, names)) or f'none. {ELSEWHERE}'}"
+        raise ThrottleError(f"no limiter is called {brief(name)}. {mend}")
 
     def _run(self, name: str, digests: Sequence[bytes], operation: Operation) -> list[Any]:
         ids = (self._link.driver.id_of(name, digest) for digest in digests)
-        return self._link.run_all([(Address(id_, name, None), operation) for id_ in ids])
+        return self._run_all([(Address(id_, name, None), operation) for id_ in ids])
 
-    def _digests_for(self, name: str, text: str, notes: Notes) -> list[bytes]:
-        """Return the keys that `text` stands for: those in use, or else all that it could be."""
-        host, _, port = text.rpartition(":")
-        keys: list[object] = [text]
-        keys += (
-            [(host.strip("[]").lower(), int(port))]
-            if host and re.fullmatch(r"[0-9]{1,5}", port)
-            else []
+    def _run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
+        answers: list[Any] = []
+        for first in range(0, len(parts), _PAGE):
+            answers += self._link.run_all(parts[first : first + _PAGE])
+            if len(parts) > _PAGE:
+                self._progress(len(answers), len(parts))
+        return answers
+
+    def _override_fields(self, name: str, key: Key, notes: Notes) -> list[str]:
+        if key.text is None:
+            return [OVERRIDE]
+        digests = self._digests_for(name, key.text, notes, key.is_new)
+        return [override_field(Digest(digest)) for digest in digests]
+
+    def _labels_of(self, name: str, digests: Sequence[bytes]) -> list[str]:
+        found = self._run(name, digests, Note({}, (LABEL,)))
+        return [notes[LABEL][0] if LABEL in notes else "" for notes in found]
+
+    def _digests_for(self, name: str, text: str, notes: Notes, is_new: bool = False) -> list[bytes]:
+        """Return the keys in use that `text` stands for. If it `is_new`, any that it could."""
+        digests, named = spellings_of(text), {*_waiters_in(notes), *_overridden_in(notes)}
+        found = zip(
+            digests,
+            self._run(name, digests, _ANY_CALL),
+            self._labels_of(name, digests),
+            strict=True,
         )
-        keys += [int(text)] if re.fullmatch(r"-?[0-9]{1,40}", text) else []
-        digests, waiting = [*map(digest_of, keys)], _waiters_in(notes)
-        snapshots = zip(digests, self._run(name, digests, _ANY_CALL), strict=True)
-        in_use = [digest for digest, found in snapshots if digest in waiting or any(_load(found))]
-        start = text.lower()
-        if in_use or not re.fullmatch(rf"[0-9a-f]{{{_DIGEST_SHOWN},32}}", start):
+        in_use = [
+            each for each, usage, label in found if each in named or label or any(_load(usage))
+        ]
+        if in_use or is_new:
             return in_use or digests
-        known = {*waiting, digest_of(None), *self._link.digests_under(name, start)[0]}
-        found = [digest for digest in known if digest.hex().startswith(start)]
-        if len(found) != 1:
-            many = f"{len(found)} keys' digests start so: give more, from status --json"
+        start = text.strip().lower()
+        if re.fullmatch(rf"[0-9a-f]{{{_DIGEST_SHOWN},32}}", start):
+            known = {*named, digest_of(None), *self._link.digests_under(name, start)[0]}
+            in_use = [digest for digest in known if digest.hex().startswith(start)]
+        if not in_use and start:
+            stored = self._link.digests_under(name)[0]
+            labels = zip(stored, self._labels_of(name, stored), strict=True)
+            in_use = [
+                each for each, label in labels if start in (label.lower(), label.rpartition(":")[0])
+            ]
+        if len(in_use) > 1:
+            raise ThrottleError(f"that fits {len(in_use)} keys: give a digest, from status --json")
+        if not in_use:
             raise ThrottleError(
-                many if found else f"no key of {name!r} in use has that digest or text"
+                f"no key of {name!r} in use has that text, label or digest: see status, or add "
+                "--new to an order for a key that has yet to call"
             )
-        return found
+        return in_use
 
-    def _key(
-        self, name: str, notes: Notes, digest: bytes, found: Snapshot, reasons: Counter[str]
-    ) -> dict[str, Any]:
-        override = Order.read(notes.get(OVERRIDE), 0)
-        rules = override.rules if override else rules_from_json(_options_in(notes)["rules"])
-        # Where the rules depend on the key, its meters say what they were.
-        rules = rules or tuple(
-            _rule_of(*meter[:3]) for meter in found.meters if meter[0].startswith("main")
-        )
-        limiter = RateLimiter(rules=rules or None, learn=True, name=name, store=self._store)
+    def _key(self, name: str, notes: Notes, digest: bytes, found: Snapshot) -> dict[str, Any]:
+        limiter, reasons = self._limiter_like(name, notes, found), _waiters_in(notes).get(digest)
         status = limiter.status(Digest(digest))
+        reason = (reasons and reasons.most_common(1)[0][0]) or status.reason
+        done_in = limiter.eta(0, Digest(digest)) if reasons else None
+        for parent, parent_reason, seconds in self._parents_of(notes, digest):
+            if parent_reason and (not status.reason or (seconds or 0) > (done_in or 0)):
+                reason = f"{parent_reason}, of its parent {parent}"
+            done_in = max(done_in or 0, seconds or 0) if reasons else None
+        override = settings_in(notes, 0).get(override_field(Digest(digest)))
         return {
             "key": digest.hex()[:_DIGEST_SHOWN],
             "digest": digest.hex(),
+            "label": NO_KEY if digest == digest_of(None) else self._labels_of(name, [digest])[0],
             "rules": [asdict(each) | {"rule": str(each.rule)} for each in status.rules],
+            "override": override and _described_setting(override),
             "in_flight": status.in_flight,
-            "waiting": reasons.total(),
-            "reason": (reasons and reasons.most_common(1)[0][0]) or status.reason,
+            "waiting": reasons.total() if reasons else 0,
+            "reason": reason,
             "paused_for": status.paused_for,
-            "done_in": limiter.eta(0, Digest(digest)) if reasons else None,
+            "done_in": done_in,
             "learned": status.learned and _without_names(asdict(status.learned)),
         }
+
+    def _limiter_like(self, name: str, notes: Notes, found: Snapshot) -> RateLimiter:
+        # Where the rules depend on the key, its meters say what they were.
+        meters = (meter[:3] for meter in found.meters if meter[0].startswith("main:"))
+        rules = rules_from_json(_options_in(notes)["rules"]) or [_rule_of(*each) for each in meters]
+        return RateLimiter(rules=rules or None, learn=True, name=name, store=self._store)
+
+    def _parents_of(self, notes: Notes, digest: bytes) -> Iterator[tuple[str, str, float | None]]:
+        """Yield each one's name, what stops calls there, and when the key's would be through."""
+        parent_digests = _parent_digests_in(notes)
+        parent_digest = parent_digests.get(digest, digest_of(None))
+        waiting = {each: reasons.total() for each, reasons in _waiters_in(notes).items()}
+        beside = [n for each, n in waiting.items() if parent_digests.get(each) == parent_digest]
+        # Keys take turns. The first waiter of each is among the parent's own already.
+        calls = sum(max(0, min(count, waiting.get(digest, 0)) - 1) for count in beside)
+        seen = set()
+        while (name := _options_in(notes)["within"]) and name not in seen:
+            seen.add(name)
+            (notes,) = self._run_all([(self._record_of(name), Note({}, None))])
+            parent = self._limiter_like(name, notes, self._run(name, [parent_digest], _ANY_CALL)[0])
+            key, parent_digest = Digest(parent_digest), digest_of(None)
+            yield name, parent.status(key).reason, parent.eta(calls, key)
+
+
+def configured_in(limiter: dict[str, Any]) -> list[str]:
+    """Return in words the rules that a limiter was given in its code."""
+    tiers = (f"{tier}: {', '.join(rules)}" for tier, rules in limiter["tiers"].items())
+    return [*limiter["rules"], *tiers, *["rules by key"] * bool(limiter["rules_of"])]
 
 
 def _options_in(notes: Notes) -> dict[str, Any]:
@@ -204,6 +327,7 @@ def _options_in(notes: Notes) -> dict[str, Any]:
 
 def _described(name: str, notes: Notes) -> dict[str, Any]:
     options, processes = _options_in(notes), [each for _, each in processes_in(notes)]
+    settings = settings_in(notes, 0)
     return options | {
         "name": name,
         "rules": [*map(str, rules_from_json(options["rules"]))],
@@ -214,26 +338,56 @@ def _described(name: str, notes: Notes) -> dict[str, Any]:
             {field: each[field] for field in ("host", "pid", "waiting")} for each in processes
         ],
         "waiting": sum(each["waiting"] for each in processes),
-        "override": _order_in(notes, OVERRIDE),
-        "pause": _order_in(notes, PAUSE),
+        "admitted_per_second": sum(each["admitted"] for each in processes),
+        "rejected_per_second": sum(each["rejected"] for each in processes),
+        "rules_differ": len({json.dumps(each.get("limits")) for each in processes}) > 1,
+        "override": _described_setting(settings[OVERRIDE]) if OVERRIDE in settings else None,
+        "key_overrides": len(_overridden_in(notes)),
+        "pause": _described_setting(settings[PAUSE]) if PAUSE in settings else None,
     }
 
 
-def _order_in(notes: Notes, field: str) -> dict[str, Any] | None:
-    order = Order.read(notes.get(field), 0)
-    if order is None:
-        return None
-    left = order.until / SECOND if order.until < _FOREVER else None
-    return {"rules": [*map(str, order.rules)], "reason": order.reason, "seconds_left": left}
+def _described_setting(setting: Setting) -> dict[str, Any]:
+    return {
+        "rules": [*map(str, setting.rules)],
+        "replace": setting.replaces and bool(setting.rules),
+        "reason": setting.reason,
+        "seconds_left": setting.until / SECOND if setting.until < _FOREVER else None,
+    }
+
+
+def _overridden_in(notes: Notes) -> list[bytes]:
+    """Return the keys that have an override of their own."""
+    parts = (field.partition(":") for field in notes)
+    return [bytes.fromhex(digest) for kind, _, digest in parts if kind == OVERRIDE and digest]
 
 
 def _waiters_in(notes: Notes) -> dict[bytes, Counter[str]]:
     """Count each key's waiters by their reason."""
     waiters: dict[bytes, Counter[str]] = {}
     for _, process in processes_in(notes):
-        for digest, (count, reason) in process["keys"].items():
+        for digest, (count, reason, *_) in process["keys"].items():
             waiters.setdefault(bytes.fromhex(digest), Counter())[reason] += count
     return waiters
+
+
+def _parent_digests_in(notes: Notes) -> dict[bytes, bytes]:
+    """Return the parent's key for each key that has waiters."""
+    keys = (each for _, process in processes_in(notes) for each in process["keys"].items())
+    return {bytes.fromhex(key): bytes.fromhex(about[2]) for key, about in keys if any(about[2:])}
+
+
+def _may_be_blocked(found: Snapshot, notes: Notes) -> bool:
+    slots = _options_in(notes)["max_in_flight"]
+    is_spent = any(used >= size for _, _, size, used in found.meters)
+    quotas = found.learned.quotas if found.learned else ()
+    is_full = bool(slots and found.in_flight >= slots)
+    return (
+        is_spent
+        or is_full
+        or found.refusal is not None
+        or any(each.remaining < 1 for each in quotas)
+    )
 
 
 def _load(found: Snapshot) -> tuple[float, ...]:
@@ -247,7 +401,7 @@ def _rule_of(rate_id: str, count: int, size: int) -> Rule:
     period = {micros: period for period, micros in PERIODS.items()}.get(rate.window)
     options: dict[str, Any] = {"algorithm": rate.algorithm, "unit": unit}
     options |= {
-        "capacity": size if size != count else None,
+        "capacity": size if size not in (count, MAX_COUNT) else None,
         "zone": rate_id.split(":")[2].partition("@")[2] or None,
     }
     return Rule(count, period or rate.window / SECOND, **options)  # type: ignore[arg-type]

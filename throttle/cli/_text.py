@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ._fleet import ELSEWHERE, configured_in
+
+_KEY_HEADER = ("KEY", "LEFT", "IN FLIGHT", "WAITING", "WHY", "DONE IN", "OVERRIDE", "LEARNED")
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 
@@ -30,63 +33,84 @@ def of_list(limiters: Sequence[dict[str, Any]]) -> str:
             each["name"],
             _limits(each),
             len(each["processes"]),
+            f"{each['admitted_per_second']:,.1f}",
+            f"{each['rejected_per_second']:,.1f}",
             each["waiting"],
-            "; ".join(_orders(each)),
+            "; ".join(_settings(each)),
         )
         for each in limiters
     ]
-    header = ("NAME", "LIMITS", "PROCESSES", "WAITING", "IN FORCE")
-    return _table(header, rows) if rows else "No limiter has used this store."
+    header = ("NAME", "LIMITS", "PROCESSES", "CALLS/S", "REJECTED/S", "WAITING", "IN FORCE")
+    return _table(header, rows) if rows else f"No limiter has used this store. {ELSEWHERE}"
 
 
-def of_status(status: dict[str, Any]) -> str:
+def of_store(statuses: Sequence[dict[str, Any]], count: int) -> str:
+    """Return a table of some of so many limiters, and one of their keys that are held up."""
+    held = [
+        (each["name"], *_row_of(key)) for each in statuses for key in each["keys"] if key["reason"]
+    ]
+    parts = [of_list(statuses), *([_table(("NAME", *_KEY_HEADER), held)] if held else [])]
+    if count > len(statuses):
+        parts.append(f"These are the busiest of {count:,} limiters: list shows them all.")
+    return "\n\n".join(parts)
+
+
+def of_status(status: dict[str, Any], blocked_only: bool) -> str:
     """Return a limiter, and a table of its keys."""
     lines = [
         f"{status['name']}: {_limits(status)}",
-        f"{len(status['processes'])} processes, {status['waiting']:,} calls waiting",
-        *_orders(status),
+        f"{len(status['processes'])} processes, {status['waiting']:,} calls waiting, "
+        f"{status['admitted_per_second']:,.1f} calls and "
+        f"{status['rejected_per_second']:,.1f} rejections a second",
+        *_settings(status),
     ]
-    rows = [
-        (
-            key["key"],
-            ", ".join(f"{each['remaining']:,} of {each['rule']}" for each in key["rules"]),
-            *(key["in_flight"], key["waiting"], key["reason"]),
-            "" if key["done_in"] is None else span(key["done_in"]),
-            key["learned"]["summary"] if key["learned"] else "",
-        )
-        for key in status["keys"]
-    ]
-    header = ("KEY", "LEFT", "IN FLIGHT", "WAITING", "WHY", "DONE IN", "LEARNED")
-    parts = ["\n".join(map(plain, lines)), _table(header, rows) if rows else "No key is in use."]
-    if not status["is_complete"]:
+    rows, looked_at = [*map(_row_of, status["keys"])], status["looked_at"]
+    none = f"No key is {'blocked' if blocked_only else 'in use'}."
+    parts = ["\n".join(map(plain, lines)), _table(_KEY_HEADER, rows) if rows else none]
+    if blocked_only:
+        parts.append(f"Looked at all {looked_at:,} keys.")
+    elif not status["is_complete"]:
         parts.append(
-            f"Looked at only {status['looked_at']:,} keys, those with waiters first: more exist."
+            f"Looked at only {looked_at:,} keys, those with waiters first: --blocked looks at all."
         )
-    elif status["looked_at"] > len(rows):
-        parts.append(f"These are the busiest of {status['looked_at']:,} keys.")
+    elif looked_at > len(rows):
+        parts.append(f"These are the busiest of {looked_at:,} keys.")
     return "\n\n".join(parts)
+
+
+def _row_of(key: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        key["label"] or key["key"],
+        ", ".join(f"{each['remaining']:,} of {each['rule']}" for each in key["rules"]),
+        *(key["in_flight"], key["waiting"], key["reason"]),
+        "" if key["done_in"] is None else span(key["done_in"]),
+        _setting(key["override"]) if key["override"] else "",
+        key["learned"]["summary"] if key["learned"] else "",
+    )
 
 
 def _limits(limiter: dict[str, Any]) -> str:
     parts = [
-        *limiter["rules"],
-        *(f"{tier}: {', '.join(rules)}" for tier, rules in limiter["tiers"].items()),
-        limiter["rules_of"] and "rules by key",
+        *configured_in(limiter),
         limiter["learns"] and "learns",
         limiter["max_in_flight"] and f"{limiter['max_in_flight']} in flight",
         limiter["within"] and f"within {limiter['within']}",
+        limiter["rules_differ"] and "its processes' rules differ",
     ]
     return "; ".join(filter(None, parts))
 
 
-def _orders(limiter: dict[str, Any]) -> list[str]:
-    found = []
-    for verb, order in (("set to", limiter["override"]), ("paused", limiter["pause"])):
-        if order:
-            left = order["seconds_left"] and f"for {span(order['seconds_left'])}"
-            why = order["reason"] and f"({order['reason']})"
-            found.append(" ".join(filter(None, [verb, "; ".join(order["rules"]), left, why])))
-    return found
+def _settings(limiter: dict[str, Any]) -> list[str]:
+    found = [_setting(each) for each in (limiter["override"], limiter["pause"]) if each]
+    count = limiter["key_overrides"]
+    return [*found, f"keys with an override: {count:,}"] if count else found
+
+
+def _setting(setting: dict[str, Any]) -> str:
+    verb = "replaced by" if setting["replace"] else "at most" if setting["rules"] else "paused"
+    left = setting["seconds_left"] and f"for {span(setting['seconds_left'])}"
+    why = setting["reason"] and f"({setting['reason']})"
+    return " ".join(filter(None, [verb, "; ".join(setting["rules"]), left, why]))
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -94,6 +118,9 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     columns = [
         [plain(str(cell)) or "-" for cell in column] for column in zip(header, *rows, strict=True)
     ]
-    columns = [column for column in columns if set(column[1:]) != {"-"}]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    columns = [column for column in columns if set(column[1:]) != {"-"} or column[0] == "KEY"]
+    widths = (max(map(len, column)) for column in columns)
+    padded = [
+        [cell.ljust(width) for cell in each] for each, width in zip(columns, widths, strict=True)
+    ]
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))

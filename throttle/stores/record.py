@@ -1,8 +1,8 @@
-"""What holds for all of a limiter's keys: an override of its rules, and a pause."""
+"""A limiter's settings, which hold for every process: overrides of its rules, and a pause."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from reprlib import repr as brief
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -10,14 +10,16 @@ from weakref import WeakSet
 from .._model import causes
 from .._model.checks import MAX_DURATION
 from .._model.errors import LimiterRuleInvalidError
+from .._model.keys import digest_of
 from .._model.operations import TIME, Notes, Refusal
 from .._model.rule import Rule, rules_from_json, rules_to_json
 from .._system.clock import ClockLike, wait_clock_of
 
-# The fields of a record, which are part of the stored formats.
-OVERRIDE, PAUSE, LIMITER, PROCESS = "override", "pause", "limiter", "process:"
+# The fields of a record, and the last of a key's account. They are part of the stored formats.
+OVERRIDE, PAUSE, LIMITER, PROCESS, LABEL = "override", "pause", "limiter", "process:", "label"
 
 _LONGEST_REASON = 200
+_BLUR = 250_000  # microseconds, by which two readings of one setting's end can differ
 
 
 def check_reason(reason: object) -> str:
@@ -30,28 +32,47 @@ def check_reason(reason: object) -> str:
     )
 
 
-class Order(NamedTuple):
+def override_field(key: Hashable) -> str:
+    """Return the field of one key's override, or with `...` that of every key's."""
+    return OVERRIDE if key is ... else f"{OVERRIDE}:{digest_of(key).hex()}"
+
+
+class Setting(NamedTuple):
     """An override, or with no `rules` a pause. It lasts `until` then, by the limiter's clock."""
 
     rules: tuple[Rule, ...]
+    replaces: bool
     reason: str
     until: int
 
     @staticmethod
-    def text_of(rules: tuple[Rule, ...], reason: str) -> str:
+    def text_of(rules: tuple[Rule, ...], reason: str, replaces: bool = False) -> str:
         import json  # Only those who override pay to load it.
 
-        return json.dumps({"rules": rules_to_json(rules), "reason": check_reason(reason)})
+        fields = {"rules": rules_to_json(rules), "reason": check_reason(reason)}
+        return json.dumps(fields | {"replace": replaces})
 
     @classmethod
-    def read(cls, note: tuple[str, int] | None, now: int) -> Order | None:
-        if note is None:
-            return None
-        text, left = note
+    def read(cls, text: str, until: int) -> Setting:
         import json
 
         fields = json.loads(text)
-        return cls(rules_from_json(fields["rules"]), fields["reason"], now + left)
+        replaces = fields.get("replace", True)  # as every override of 0.3 did
+        return cls(rules_from_json(fields["rules"]), replaces, fields["reason"], until)
+
+    def is_same_as(self, other: Setting | None) -> bool:
+        return (
+            other is not None and self[:-1] == other[:-1] and abs(self.until - other.until) <= _BLUR
+        )
+
+
+def settings_in(notes: Notes, now: int) -> dict[str, Setting]:
+    """Return the settings among a record's notes, by field."""
+    return {
+        field: Setting.read(text, now + left)
+        for field, (text, left) in notes.items()
+        if field.partition(":")[0] in (OVERRIDE, PAUSE)
+    }
 
 
 class Follower(Protocol):
@@ -66,13 +87,17 @@ class Follower(Protocol):
     def waiters(self) -> list[tuple[Any, int, str]]:
         """Return each key that has waiters here, how many, and why."""
 
+    def parent_key_of(self, key: Hashable) -> Hashable:
+        """Return the key that a key's calls have in its parent."""
+
 
 class Record:
-    """The record of a limiter in memory. `version` changes when an order does."""
+    """The record of a limiter in memory. `version` changes when a setting does."""
 
-    override: Order | None = None
-    pause: Order | None = None
+    settings: Mapping[str, Setting] = {}
     version = 0
+    admitted = rejected = 0  # calls of this process, where a shell can ask
+    _first_end = _overrides_end = 0
     _followers: WeakSet[Follower] | None = None
     _read_clock: Callable[[], int] | None = None
 
@@ -85,25 +110,28 @@ class Record:
         self._followers.add(follower)
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
-        """Put an order in force for `length`, or withdraw it."""
-        order = Order.read(None if text is None else (text, length or MAX_DURATION), self.now())
-        self._adopt(*((order, self.pause) if field == OVERRIDE else (self.override, order)))
+        """Put a setting in force for `length`, or withdraw it. A pause is never shortened."""
+        settings, until = dict(self.settings), self.now() + (length or MAX_DURATION)
+        old = settings.pop(field, None)
+        if text is not None:
+            is_shorter = old and field == PAUSE and until < old.until
+            settings[field] = old if old and is_shorter else Setting.read(text, until)
+        self._adopt(settings)
 
     def refusal(self) -> Refusal | None:
-        """Drop the orders that have run out, and return the pause."""
-        if not (self.override or self.pause):
+        """Drop the settings that have run out, and return the pause."""
+        if not self.settings:
             return None
         now = self.now()
-        override, pause = (
-            each if each and each.until > now else None for each in (self.override, self.pause)
-        )
-        self._adopt(override, pause)
+        if self._first_end <= now:
+            self._adopt({field: each for field, each in self.settings.items() if each.until > now})
+        pause = self.settings.get(PAUSE)
         return pause and Refusal(pause.until - now, None, TIME, 0, causes.PAUSE, pause.reason)
 
     def override_ends_in(self) -> int:
         """Return the time for which a wait under today's rules can be relied on."""
-        override = self.override
-        return max(1, override.until - self.now()) if override else MAX_DURATION * 10
+        end = self._overrides_end
+        return max(1, end - self.now()) if end else MAX_DURATION * 10
 
     def begin_reading(self, is_call: bool) -> bool:
         """Send for the record, if it is time to. Say whether this copy is too old to go by."""
@@ -124,23 +152,18 @@ class Record:
         return list(self._followers or ())
 
     def adopt_notes(self, notes: Notes) -> None:
-        """Take up the orders that a store has."""
-        now = self.now()
-        self._adopt(Order.read(notes.get(OVERRIDE), now), Order.read(notes.get(PAUSE), now))
+        """Take up the settings that a store has."""
+        self._adopt(settings_in(notes, self.now()))
 
-    def _adopt(self, override: Order | None, pause: Order | None) -> None:
-        is_news = _differ(override, self.override) or _differ(pause, self.pause)
-        self.override, self.pause = override, pause
-        if is_news:
+    def _adopt(self, settings: Mapping[str, Setting]) -> None:
+        old = self.settings
+        self._first_end = min((each.until for each in settings.values()), default=0)
+        self._overrides_end = min(
+            (each.until for each in settings.values() if each.rules), default=0
+        )
+        self.settings = settings
+        is_same = all(each.is_same_as(old.get(field)) for field, each in settings.items())
+        if not (is_same and len(settings) == len(old)):
             self.version += 1
             for follower in self.followers():
                 follower.follow_record()
-
-
-_BLUR = 250_000  # microseconds, by which two readings of one order's end can differ
-
-
-def _differ(new: Order | None, old: Order | None) -> bool:
-    if not (new and old):
-        return new is not old
-    return (new.rules, new.reason) != (old.rules, old.reason) or abs(new.until - old.until) > _BLUR

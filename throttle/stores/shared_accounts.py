@@ -76,6 +76,10 @@ class SharedAccounts(Accounts):
             answers = self._after_failure((Part(self, key, take),), letter, outbox)
         else:
             answers = letter.answers
+        if type(answers[0]) is Refusal:
+            self._record.rejected += 1
+        else:
+            self._record.admitted += 1
         return answers[0]  # type: ignore[no-any-return]
 
     def at_once(self, key: Hashable, operation: Operation) -> Any:

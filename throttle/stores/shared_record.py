@@ -6,7 +6,7 @@ import json
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from heapq import nlargest
 from typing import Any
 
@@ -19,7 +19,7 @@ from .._system.process import process
 from .._system.sleepers import new_sleeper, run_to_end
 from .letters import Address, Letter
 from .link import Link
-from .record import LIMITER, OVERRIDE, PAUSE, PROCESS, Record
+from .record import LIMITER, OVERRIDE, PAUSE, PROCESS, Follower, Record
 
 # Real seconds.
 _PERIOD = 1.0
@@ -38,11 +38,12 @@ def record_id(link: Link, name: str) -> bytes:
 
 
 def processes_in(notes: Notes) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the field of each process, and its `host`, `pid`, `waiting` and `keys`."""
+    """Yield the field of each process, and what `_news` says of it."""
     for field, (text, left) in notes.items():
         if field.startswith(PROCESS):
             is_current = left > _PRESENT - _WAITERS_LAST
-            yield field, json.loads(text) | ({} if is_current else {"waiting": 0, "keys": {}})
+            idle = {"waiting": 0, "keys": {}, "admitted": 0.0, "rejected": 0.0}
+            yield field, idle | json.loads(text) | ({} if is_current else idle)
 
 
 class SharedRecord(Record):
@@ -56,10 +57,12 @@ class SharedRecord(Record):
         self._read_at = self._written_at = -math.inf
         self._reading: Letter | None = None
         self._forks = process.forks
+        self._counted_since = real_seconds()
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
         changes = {field: None if text is None else (text, length or MAX_DURATION)}
-        letter = self._letter(Note(changes, (OVERRIDE, PAUSE)))  # whose answer is heard in its turn
+        note = Note(changes, (OVERRIDE, PAUSE), only_extends=field == PAUSE and text is not None)
+        letter = self._letter(note)  # whose answer is heard in its turn
         run_to_end(self._link.outbox_for(self._address.id).deliver(letter, is_async=False))
         if letter.error:
             raise self._link.as_raised(letter.error)
@@ -110,13 +113,31 @@ class SharedRecord(Record):
     def _news(self) -> dict[str, tuple[str, int] | None]:
         if not (followers := self.followers()):
             return {}
-        waiters = followers[0].waiters()  # Limiters of one name share their lines.
+        limiter, now = followers[0], real_seconds()
+        waiters = limiter.waiters()  # Limiters of one name share their lines.
         busiest = nlargest(_MOST_KEYS, waiters, key=lambda each: each[1])
+        about, seconds = limiter.describe(), max(_PERIOD, now - self._counted_since)
         own = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "limits": {name: about[name] for name in ("rules", "tiers")},
+            "admitted": self.admitted / seconds,
+            "rejected": max(0, self.rejected) / seconds,
             "waiting": sum(count for _, count, _ in waiters),
-            "keys": {digest_of(key).hex(): (count, reason) for key, count, reason in busiest},
+            "keys": {
+                digest_of(key).hex(): (count, reason, _parent_digest(limiter, key))
+                for key, count, reason in busiest
+            },
         }
-        about = json.dumps(followers[0].describe())
-        return {LIMITER: (about, _LISTED), self._own_field(): (json.dumps(own), _PRESENT)}
+        self.admitted, self.rejected, self._counted_since = 0, 0, now
+        return {
+            LIMITER: (json.dumps(about), _LISTED),
+            self._own_field(): (json.dumps(own), _PRESENT),
+        }
+
+
+def _parent_digest(limiter: Follower, key: Hashable) -> str | None:
+    try:
+        return digest_of(limiter.parent_key_of(key)).hex()
+    except TypeError:  # The parent is in memory, where a key may be any object.
+        return None

@@ -128,8 +128,8 @@ def test_usage_outlives_a_change_of_tier_or_size(make, algorithm):
     assert (remaining(limiter, "k"), remaining(limiter, "k", tier="pro")) == ([2], [12])
     limiter.set_rules([Rule(5, 60, algorithm=algorithm)])
     assert not limiter.request("k")
-    limiter.set_rules([Rule(5, 61, algorithm=algorithm)])
-    assert remaining(limiter, "k") == [5]
+    limiter.set_rules([Rule(15, 61, algorithm=algorithm)])
+    assert remaining(limiter, "k") == [7]
 
 
 def test_status(make, clock):

@@ -323,7 +323,7 @@ def _compact(account: Account, now: int) -> Meter | Account | None:
     if has_calls or account.pause or has_learned or len(account.meters) > 1:
         return account
     meter = next(iter(account.meters.values()), None)
-    return account if meter and account.epoch else meter
+    return account if meter and (account.epoch or account.counted) else meter
 
 
 def _mixed_time() -> ValueError:

@@ -104,7 +104,8 @@ class Request:
             return _items("reset", operation.frees_slots)
         if type(operation) is Note:
             changes = {field: change or False for field, change in operation.changes.items()}
-            return _items("note", changes, dict.fromkeys(operation.wanted or (), True) or False)
+            wanted = dict.fromkeys(operation.wanted or (), True) or False
+            return _items("note", changes, wanted, operation.only_extends)
         assert type(operation) is Learn
         return _items("learn", *operation.learning)
 

@@ -50,12 +50,6 @@ local function judge(take, looks_only)
   return { refusal[WAIT] or 0, refusal[BLAMED] or 0, LINE, recheck, 'line', '', refusal[LANE] or 0, 0 }
 end
 
-local function forget_meter(id)
-  local meter = account.meters[id]
-  if meter.tail then drop_pages(meter, math.huge) end
-  account.meters[id] = nil
-end
-
 local function advance()
   if account.timers then
     for hold in use.timers.pop_ended, 'hold' do
@@ -70,7 +64,7 @@ local function advance()
   for id, meter in pairs(account.meters) do
     if use[meter.rate[ALGORITHM]].expiry(meter) <= now then forget_meter(id) end
   end
-  if not account.held and not next(account.meters) then account.epoch = nil end
+  if not account.held and not next(account.meters) then account.epoch, account.counted = nil, nil end
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.tickets.expire() end
   if account.learner then
@@ -105,6 +99,7 @@ local function admit(take, payers)
       charge(rate, now, amount, take.refundable)
     end
   end
+  if account.counted and take.items[1] then use.counting.charge_others(take) end
   if take.learns and not take.exempt then cleared = use.learning.depart(take) end
   if id == 0 then return 1 end
   if amounts then
@@ -168,6 +163,9 @@ function builders.operations()
     local hold = account.held and use.timers.get('hold', id)
     local about = hold and hold[ABOUT]
     if hold then use.holds.count(about, -1) end
+    if account.counted and ending == CANCELLED and epoch == (account.epoch or 0) then
+      use.counting.refund_others(changes, hold and hold[SINCE] or stamp)
+    end
     for _, each in ipairs(changes) do
       local rate, change = each[1], each[2]
       local meter = account.meters[rate[ID]]
@@ -248,6 +246,7 @@ function builders.operations()
       if kind ~= 'sender' and (kind ~= 'slot' or frees_slots) then use.timers.clear(kind) end
     end
     account.held, account.pause, account.learner, account.epoch = nil, nil, nil, nil
+    account.counted = nil
     tell_of_change()
   end
 
@@ -255,15 +254,17 @@ function builders.operations()
     if use.learning.publish(...) then tell_of_change() end
   end
 
-  function operations.note(changes, wanted)
+  function operations.note(changes, wanted, only_extends)
     local notes, found = account.notes or {}, {}
     for field, change in pairs(changes) do
-      notes[field], hash.is_changed = change and { change[1], now + change[2] } or nil, true
+      if not (only_extends and notes[field] and now + change[2] < notes[field][2]) then
+        notes[field], hash.is_changed = change and { change[1], now + change[2] } or nil, true
+      end
     end
     for field, note in pairs(notes) do
       if note[2] <= now then
         notes[field] = nil
-      elseif not wanted or wanted[field] then
+      elseif not wanted or wanted[field:match('^[^:]*')] then
         found[field] = { note[1], note[2] - now }
       end
     end

@@ -30,6 +30,10 @@ function builders.fixed_window()
     if stamp >= meter.opened then meter.count = max(0, meter.count - amount) end
   end
 
+  function fixed.recent(meter)
+    return { { now, fixed.used(meter, now) } }
+  end
+
   function fixed.expiry(meter)
     return meter.closes
   end

@@ -14,6 +14,7 @@ if ARGV[2] then
     format == FORMAT
     and now >= account.at
     and not (account.timers or account.pause or account.tickets or account.learner)
+    and not account.counted
   then
     local id, meter = next(account.meters)
     local is_same = id == rate[ID] and meter.rate[COUNT] == rate[COUNT]

@@ -1,5 +1,6 @@
 function builders.sliding_window()
   local sliding = {}
+  local SLICES = 64
   local WRAP = 2 ^ 52 -- Running totals wrap around; only their differences matter.
 
   local function entry_at(meter, entry)
@@ -96,6 +97,18 @@ function builders.sliding_window()
       end
       meter.base, amount = (meter.base + part) % WRAP, amount - part
     end
+  end
+
+  function sliding.recent(meter, span)
+    sliding.used(meter, now)
+    local found, entry = {}, first_above(meter, now - span, meter.head, entry_at)
+    local before = entry > meter.head and sum_at(meter, entry - 1) or 0
+    while entry < end_of(meter) do
+      entry = first_above(meter, entry_at(meter, entry) + floor(span / SLICES), entry, entry_at)
+      local total = sum_at(meter, entry - 1)
+      found[#found + 1], before = { (entry_at(meter, entry - 1)), total - before }, total
+    end
+    return found
   end
 
   function sliding.expiry(meter)

@@ -83,6 +83,10 @@ function builders.token_bucket()
     if meter.tokens < 0 then meter.tokens, meter.part = 0, 0 end
   end
 
+  function bucket.recent(meter, span)
+    return meter.stamp > now - span and { { meter.stamp, bucket.used(meter, now) } } or {}
+  end
+
   function bucket.expiry(meter)
     return meter.stamp + time_to_repay(meter.tokens, meter.part, meter.rate)
   end

@@ -1,5 +1,5 @@
--- An account has `meters` by rate id and, when in use: `timers`, `held`, `pause`, `epoch`,
--- `tickets`, `slot_taken_at`, `notes`, and the `learner` of release 0.2. A take's `items` are
+-- An account has `meters` by rate id and, when in use: `timers`, `held`, `counted`, `pause`,
+-- `epoch`, `tickets`, `slot_taken_at`, `notes`, and the `learner` of release 0.2. A take's `items` are
 -- {amount, unit, main rate, burst rate if any}.
 
 local function charged(meter, rate, at, amount)
@@ -14,8 +14,144 @@ local function copy_of(meter)
   return cmsgpack.unpack(cmsgpack.pack(meter))
 end
 
+local function charge(rate, at, amount, refundable)
+  local meter = charged(account.meters[rate[ID]], rate, at, amount)
+  account.meters[rate[ID]] = meter
+  if refundable and meter.marks then use.token_bucket.expect_refund(meter, at) end
+end
+
+local function forget_meter(id)
+  local meter = account.meters[id]
+  if meter and meter.tail then drop_pages(meter, math.huge) end
+  account.meters[id] = nil
+end
+
+-- For an account that has several rates, or a new one. `counted` is {rate, ends} by id.
+function builders.counting()
+  local counting = {}
+
+  local function is_burst(id)
+    return id:sub(1, 5) == 'burst'
+  end
+
+  local function unit_of(id)
+    return id:match('^[^:]*:[^:]*:[^:]*:(.*)$')
+  end
+
+  local function known_rates()
+    if account.counted then return account.counted end
+    local known = {}
+    for id, meter in pairs(account.meters) do
+      if not is_burst(id) then known[id] = { meter.rate, 0 } end
+    end
+    for id, held in pairs(account.held or NONE) do
+      if held.total > 0 and not is_burst(id) then known[id] = { held.rate, 0 } end
+    end
+    return known
+  end
+
+  -- Returns the calls, and their total.
+  local function recent(id, span)
+    local meter, held, found, total = account.meters[id], account.held and account.held[id], {}, 0
+    local calls = meter and use[meter.rate[ALGORITHM]].recent(meter, span) or {}
+    table.insert(calls, { now, held and held.total or 0 })
+    for _, call in ipairs(calls) do
+      if call[2] > 0 then found[#found + 1], total = call, total + call[2] end
+    end
+    return found, total
+  end
+
+  local function is_larger(calls, total, best, most)
+    if total ~= most or total == 0 then return total > most end
+    local latest, other = calls[#calls][1], best[#best][1]
+    return latest > other or (latest == other and #calls < #best)
+  end
+
+  local function inherited(rate, known)
+    local unit, calls, most, meter = unit_of(rate[ID]), nil, -1, nil
+    for id in pairs(known) do
+      if unit_of(id) == unit then
+        local own, total = recent(id, rate[WINDOW])
+        if is_larger(own, total, calls, most) then calls, most = own, total end
+      end
+    end
+    if not calls then return nil end
+    for id in pairs(account.meters) do
+      for _, call in ipairs(is_burst(id) and unit_of(id) == unit and recent(id, rate[WINDOW]) or NONE) do
+        table.insert(calls, call)
+      end
+    end
+    table.sort(calls, function(a, b) return a[1] < b[1] or (a[1] == b[1] and a[2] < b[2]) end)
+    for _, call in ipairs(calls) do
+      local at = rate[BOUNDARIES] and now or call[1]
+      local used = meter and not meter.tail and use[rate[ALGORITHM]].used(meter, at) or 0
+      local amount = min(call[2], rate[SIZE] - used)
+      if amount > 0 then meter = charged(meter, rate, at, amount) end
+    end
+    return meter
+  end
+
+  -- Returns the meter that a rate would start with, if it is new.
+  function counting.preview(rate)
+    local known = known_rates()
+    return not (known[rate[ID]] or is_burst(rate[ID])) and inherited(rate, known) or nil
+  end
+
+  function counting.follow_rules(take)
+    local known, counted, new, count = known_rates(), {}, {}, #take.items
+    for _, item in ipairs(take.items) do
+      local rate = item[3]
+      local old = known[rate[ID]]
+      counted[rate[ID]] = { rate, 0 }
+      if not old then new[rate[ID]] = inherited(rate, known) end
+      local is_same = old and old[2] == 0 and old[1][COUNT] == rate[COUNT] and old[1][SIZE] == rate[SIZE]
+      hash.is_changed = hash.is_changed or not is_same
+    end
+    for id, meter in pairs(new) do account.meters[id] = meter end
+    for id, old in pairs(known) do
+      if not counted[id] then
+        local rate, ends, meter = old[1], old[2], account.meters[id]
+        if rate[BOUNDARIES] then ends = meter and meter.closes or now end
+        if ends == 0 then ends = now + rate[WINDOW] end
+        if ends > now then counted[id], count = { rate, ends }, count + 1 else forget_meter(id) end
+        hash.is_changed = hash.is_changed or ends ~= old[2] or ends <= now
+      end
+    end
+    account.counted = count > 1 and counted or nil
+  end
+
+  function counting.charge_others(take)
+    for id, each in pairs(account.counted) do
+      local cost = each[2] > 0 and take.costs[unit_of(id)] or 0
+      if cost > 0 then charge(each[1], now, cost, take.refundable) end
+    end
+  end
+
+  function counting.refund_others(changes, stamp)
+    local by_unit = {}
+    for _, each in ipairs(changes) do by_unit[unit_of(each[1][ID])] = -each[2] end
+    for id, each in pairs(account.counted) do
+      local meter, amount = account.meters[id], by_unit[unit_of(id)] or 0
+      if each[2] > 0 and meter and amount > 0 then use[each[1][ALGORITHM]].refund(meter, stamp, amount) end
+    end
+  end
+
+  return counting
+end
+
+local function has_only(id)
+  for other in pairs(account.meters) do
+    if other ~= id then return false end
+  end
+  for other in pairs(account.held or NONE) do
+    if other ~= id then return false end
+  end
+  return not account.counted
+end
+
 local function meter_for(rate, take, looks_only)
   local meter = account.meters[rate[ID]]
+  if looks_only and not meter then return use.counting.preview(rate) end
   if not (meter and meter.marks) or meter.rate[COUNT] == rate[COUNT] then return meter end
   local since = now - take.rules_age
   meter = charged(copy_of(meter), rate, since >= meter.stamp and since or now, 0)
@@ -55,7 +191,10 @@ end
 
 -- Returns a refusal or false, and which of each item's rates would pay.
 local function fit_rules(take, ahead, looks_only)
-  local longest, blamed, worst, payers = 0, 0, TIME, {}
+  local longest, blamed, worst, payers, first = 0, 0, TIME, {}, take.items[1]
+  if first and not (looks_only or take.exempt) and (take.items[2] or not has_only(first[3][ID])) then
+    use.counting.follow_rules(take)
+  end
   for rule, item in ipairs(take.items) do
     local amount, others, wait, blocker = item[1], ahead[item[2]] or 0, 0, TIME
     payers[rule] = 3
@@ -72,12 +211,6 @@ local function fit_rules(take, ahead, looks_only)
     if wait > longest then longest, blamed = wait, rule end
   end
   return (longest > 0 or worst > 0) and { longest, blamed, worst, 0, 'rule', '', 0, 0 }, payers
-end
-
-local function charge(rate, at, amount, refundable)
-  local meter = charged(account.meters[rate[ID]], rate, at, amount)
-  account.meters[rate[ID]] = meter
-  if refundable and meter.marks then use.token_bucket.expect_refund(meter, at) end
 end
 
 local function land(amounts, at)
