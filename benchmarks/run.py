@@ -17,7 +17,6 @@ import footprint
 import learning
 import pictures
 import real_servers
-import releases
 import routes
 import stores
 import timing
@@ -41,7 +40,6 @@ BENCHMARKS = {
     "constant": stores.constant_cost,
     "network": fleet.network,
     "distant": fleet.distant_postgres,
-    "releases": releases.releases,
     "routes": routes.routes,
     "idle": fleet.waiting_keys,
     "processes": fleet.sqlite_processes,

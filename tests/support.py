@@ -146,19 +146,6 @@ class Boom(Exception):
     """An error of the caller's own."""
 
 
-RELEASES = {"0.1": "554a6c2", "0.2": "1a9d52a"}
-
-
-def released_source(folder, version="0.1"):
-    """Put a release's package in `folder`, to run with that as the working directory."""
-    command = ["git", "archive", RELEASES[version], "throttle"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        return None
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
-
-
 @contextlib.contextmanager
 def processes(code, *argument_lists):
     """Run a program for each list of arguments. Each prints a line, and then waits for one."""

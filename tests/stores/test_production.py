@@ -1,7 +1,6 @@
-"""Distant servers, failovers, upgrades and wrong addresses."""
+"""Distant servers, failovers, rights and wrong addresses."""
 
 import asyncio
-import os
 import time
 
 import psycopg_pool
@@ -12,9 +11,7 @@ from relay import Relay
 from servers import RedisServer, redis_cluster
 from support import (
     in_forked_child,
-    released_source,
     remaining,
-    start_python,
     until,
     wait_until,
 )
@@ -131,21 +128,9 @@ def test_fakeredis_is_named_and_so_is_what_to_use():
         RateLimiter(1, 1, name="api", store=RedisStore(fakeredis.FakeRedis())).request()
 
 
-RELEASE_0_2 = """
-    import sys
-    from throttle import RateLimiter, __file__
-    name, store, folder = sys.argv[1:]
-    assert __file__.startswith(folder)
-    limiter = RateLimiter(10, 3600, max_in_flight=2, learn=True, name=name, store=store)
-    permit = limiter.permit("k", cost=3, hold=600)
-    for line in sys.stdin:
-        print(eval(line), flush=True)
-"""
-
-
 @pytest.fixture
 def least_store(shared_store, request):
-    """The store, for a user who may do only what 0.2 needed."""
+    """The store, for a user who has only the rights that the manual lists."""
     if shared_store.startswith("redis"):
         server = request.getfixturevalue("own_redis")
         rights = "+evalsha +eval +time +hget +hset +hdel +pexpire +unlink +sadd +spop +scan"
@@ -160,27 +145,15 @@ def least_store(shared_store, request):
     return shared_store
 
 
-def test_release_0_2_and_this_one_work_side_by_side(least_store, name, tmp_path):
-    folder = released_source(tmp_path, "0.2")
-    if folder is None and not os.environ.get("CI"):
-        pytest.skip("the git history is missing, so an earlier release could not be run")
-    new = RateLimiter(10, 3600, max_in_flight=2, learn=True, name=name, store=least_store)
-    with start_python(RELEASE_0_2, name, least_store, folder, cwd=folder) as process:
-
-        def old(expression):
-            print(expression, file=process.stdin, flush=True)
-            return process.stdout.readline().strip()
-
-        old("permit.__enter__()")
-        with new.permit("k", cost=2, hold=600):
-            assert old("limiter.status('k').in_flight, limiter.remaining_requests('k')") == "(2, 5)"
-            assert (new.status("k").in_flight, remaining(new, "k")) == (2, [5])
-            old("permit.settle(1), permit.__exit__(None, None, None)")
-            assert (new.status("k").in_flight, remaining(new, "k")) == (1, [7])
-        assert old("limiter.status('k').in_flight, limiter.remaining_requests('k')") == "(0, 7)"
-        old("limiter.pause('paused by old', 600)")
-        new.pause("paused by new", 600)
-        assert new.status("paused by old").paused_for > 500
-        assert old("limiter.status('paused by new').paused_for > 500") == "True"
-        new.override("5/hour")
-        assert old("limiter.reset_all(), limiter.remaining_requests('k')") == "(None, 10)"
+def test_no_more_rights_are_needed(least_store, name):
+    limiter = RateLimiter(
+        10, 3600, max_in_flight=2, learn=True, name=name, store=least_store, label=str
+    )
+    with limiter.permit("k", cost=3, hold=600) as permit:
+        permit.settle(2)
+        assert limiter.status("k").in_flight == 1
+    limiter.pause("paused", 600)
+    limiter.override("5/hour")
+    assert (remaining(limiter, "k"), limiter.status("paused").paused_for > 500) == ([3, 8], True)
+    limiter.reset_all()
+    assert remaining(limiter, "k") == [5, 10]

@@ -6,14 +6,13 @@ They were written by `fill`, at a clock of 1,000 s that it leaves at 1,100 s, or
 import contextvars
 import enum
 import json
-import os
 import shutil
 import uuid
 
 import pytest
 
-from support import ROOT, Boom, released_source, start_python
-from throttle import Feedback, Quota, RateLimiter, Rule
+from support import ROOT, Boom, passes
+from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, Rule
 from throttle.testing import FixedClock
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -139,32 +138,30 @@ def test_a_sample_of_scopes_allows_what_those_written_today_do(sample, request, 
         assert [*map(limiter.retry_after, ["hidden", "paused"])] == [40, 77]
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
-def test_the_first_release_and_this_one_never_have_a_quota_each(kind, request, tmp_path, name):
-    folder = released_source(tmp_path)
-    if folder is None and not os.environ.get("CI"):
-        pytest.skip("the git history is missing, so the first release could not be run")
-    script = """
-        import sys
-        from throttle import RateLimiter, StoreUnavailable, __file__
-        assert __file__.startswith(sys.argv[3])
-        limiter = RateLimiter(100, 3600, name=sys.argv[1], store=sys.argv[2])
-        print("ready", flush=True)
-        for _ in sys.stdin:
-            try:
-                print(sum(limiter.allow("k") for _ in range(40)), flush=True)
-            except StoreUnavailable:
-                print("unavailable", flush=True)
-    """
-    url = (
-        f"sqlite:///{tmp_path}/a.db"
-        if kind == "sqlite"
-        else request.getfixturevalue("own_redis").url
-    )
-    new, turns = RateLimiter(100, 3600, name=name, store=url), []
-    with start_python(script, name, url, folder, cwd=folder) as old:
-        assert old.stdout.readline() == "ready\n"
-        for _ in range(3):
-            print(file=old.stdin, flush=True)
-            turns += [old.stdout.readline().strip(), sum(new.allow("k") for _ in range(40))]
-    assert turns == ["40", 40, "unavailable", 20, "unavailable", 0]
+@pytest.mark.parametrize(
+    "sample", ["sqlite-2-fleet.db", "redis-2-fleet.json", "postgres-1-fleet.json"]
+)
+def test_a_sample_of_a_fleet_has_its_settings_routes_and_waiters(sample, request, tmp_path):
+    """A process of 0.3 died at 1,100 s, with one call running and one waiting for its slot."""
+    store, clock = restored(sample, request, tmp_path), FixedClock(1100)
+
+    def limiter(name, *rules, **options):
+        return RateLimiter(*rules, name=name, store=store, clock=clock, **options)
+
+    steered = limiter("steered", "1/hour")  # whose override of 3 an hour has had two calls
+    assert [steered.allow("k") for _ in range(2)] == [True, False]
+    stopped = limiter("stopped", "1/hour").request()
+    assert (stopped.retry_after, stopped.reason) == (90, "a pause: maintenance")
+
+    routes = limiter("routes", learn=lambda said: said)
+    assert [(each.name, each.remaining) for each in routes.status().learned.quotas] == [
+        ("search", 0)
+    ]
+    with pytest.raises(RateLimitExceeded) as refused:
+        routes.permit(route="https://host/export", mode="raise").__enter__()
+    assert refused.value.retry_after == 40
+
+    queue = limiter("queue", max_in_flight=1)
+    assert queue.status("k").in_flight == 1
+    clock.advance(100)
+    assert passes(queue, "k", mode="raise")

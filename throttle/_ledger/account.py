@@ -52,11 +52,10 @@ class Paused(NamedTuple):
 class Account(Usage):
     """Call `advance` before the operations of each moment.
 
-    Only a shared store gives it `tickets`. `old_learner` is that of release 0.2, which is kept as
-    it was for the processes that still run that.
+    Only a shared store gives it `tickets`.
     """
 
-    __slots__ = ("slots", "pause", "tickets", "learning", "slot_taken_at", "old_learner", "notes")
+    __slots__ = ("slots", "pause", "tickets", "learning", "slot_taken_at", "notes")
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -66,7 +65,6 @@ class Account(Usage):
         self.learning: Scopes | None = None
         self.slot_taken_at = 0
         self.notes: dict[str, tuple[str, int]] | None = None  # if it is a record: (text, ends)
-        self.old_learner: dict[str, Any] | None = None
 
     def advance(self, now: int) -> None:
         """Charge the holds whose time is up, and drop the leases and the like that have run out."""
@@ -170,7 +168,7 @@ class Account(Usage):
             if timers:
                 timers.clear()
         self.meters = {}
-        self.holds = self.counted = self.pause = self.learning = self.old_learner = None
+        self.holds = self.counted = self.pause = self.learning = None
         self.epoch = 0
 
     def rewind(self, now: int) -> None:

@@ -48,8 +48,6 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
         state["epoch"] = account.epoch
     if account.tickets and account.tickets.by_owner:
         state["tickets"] = [[by, _fields(each)] for by, each in account.tickets.by_owner.items()]
-    if account.old_learner:
-        state["learner"] = account.old_learner
     return state
 
 
@@ -76,8 +74,7 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
     if {*state.get("timers", ())} - {"hold", "slot", "sender"}:
         account.open_learning()
     if old := state.get("learner"):
-        is_current = account.open_learning().inherit(old, now)
-        account.old_learner = old if is_current else None
+        account.open_learning().inherit(old, now)
 
 
 def _numbers(rate: Rate) -> tuple[str, int, int]:

@@ -336,7 +336,6 @@ function builders.learning()
     scope.active_at, scope.blocked_until = old.active_at + 0, pacer.blocked_until + 0
     local is_current = closed_until(scope) + IDLE > time_of(scope)
     if is_current and not timers.get('scope', WHOLE_KEY) then keep(WHOLE_KEY, scope) end
-    return is_current
   end
 
   return learning

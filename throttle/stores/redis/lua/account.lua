@@ -67,10 +67,6 @@ local function advance()
   if not account.held and not next(account.meters) then account.epoch, account.counted = nil, nil end
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.tickets.expire() end
-  if account.learner then
-    local is_readable, is_current = pcall(use.learning.inherit, account.learner)
-    account.learner = is_readable and is_current and account.learner or nil
-  end
 end
 
 local function refuse(take, refusal)
@@ -245,8 +241,7 @@ function builders.operations()
     for kind in pairs(account.timers or NONE) do
       if kind ~= 'sender' and (kind ~= 'slot' or frees_slots) then use.timers.clear(kind) end
     end
-    account.held, account.pause, account.learner, account.epoch = nil, nil, nil, nil
-    account.counted = nil
+    account.held, account.pause, account.counted, account.epoch = nil, nil, nil, nil
     tell_of_change()
   end
 

@@ -32,6 +32,10 @@ local function load()
   end
   if now < account.at then rewind() end
   advance()
+  if account.learner then -- from before there were scopes
+    pcall(use.learning.inherit, account.learner)
+    account.learner = nil
+  end
 end
 
 -- cjson would keep only 14 digits of a number.

@@ -1,5 +1,5 @@
 -- An account has `meters` by rate id and, when in use: `timers`, `held`, `counted`, `pause`,
--- `epoch`, `tickets`, `slot_taken_at`, `notes`, and the `learner` of release 0.2. A take's `items` are
+-- `epoch`, `tickets`, `slot_taken_at` and `notes`. A take's `items` are
 -- {amount, unit, main rate, burst rate if any}.
 
 local function charged(meter, rate, at, amount)
