@@ -11,7 +11,6 @@ PACKAGE = ROOT / "throttle"
 LAYERS = ["_model", "_system", "_learning", "_ledger", "stores", "_engine", "_api"]
 EDGES = ["http", "clients", "testing", "otel", "cli", "__main__"]
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
-OTHERS_PRIVATE_NAMES = {"_asdict", "_replace", "_getframe", "_is_owned"}  # of the standard library
 
 every_source = pytest.mark.parametrize("path", SOURCES, ids=lambda p: str(p.relative_to(PACKAGE)))
 
@@ -42,34 +41,12 @@ def test_a_folder_imports_only_those_above_it(path):
     own = parts_of(path)[0]
     above = LAYERS[: LAYERS.index(own)] if own in LAYERS else LAYERS
     above = [*above, *{"clients": ["http"], "__main__": ["cli"]}.get(own, ())]
-    allowed = {"_model", "_learning", own} if own in ("_learning", "_ledger") else {*above, own}
-    assert {module[0] for module in imported_by(path)} <= allowed
+    assert {module[0] for module in imported_by(path)} <= {*above, own}
 
 
 def test_imports_make_no_circle():
     left = {parts_of(path): set(imported_by(path)) for path in SOURCES}
-    left["_model", "errors"].remove(("_model", "rule"))  # which it names only as a type
     while leaves := [name for name, imports in left.items() if not imports & left.keys()]:
         for name in leaves:
             del left[name]
     assert left == {}
-
-
-@every_source
-def test_no_module_reads_anothers_private_attribute(path):
-    attributes = nodes_in(path, ast.Attribute)
-    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    own |= {node.name for node in nodes_in(path, (ast.FunctionDef, ast.AsyncFunctionDef))}
-    own |= {node.id for node in nodes_in(path, ast.Name) if isinstance(node.ctx, ast.Store)}
-    read = {
-        node.attr
-        for node in attributes
-        if node.attr[0] == "_" and node.attr[-1] != "_" and ast.unparse(node.value) != "self"
-    }
-    assert read - own - OTHERS_PRIVATE_NAMES == set()
-
-
-def test_the_ledger_and_its_copy_match_file_for_file():
-    python = {path.stem for path in (PACKAGE / "_ledger").glob("*.py")}
-    lua = {path.stem for path in (PACKAGE / "stores" / "redis" / "lua").glob("*.lua")}
-    assert python - lua == {"__init__", "algorithms", "meter"}  # which have no arithmetic

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import ref
 
 from .._model.checks import SECOND, Cost
-from .._model.errors import RateLimitExceeded, ThrottleError
+from .._model.errors import ThrottleError
 from .._model.events import Event
 from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
@@ -25,6 +25,7 @@ from .._model.operations import (
     Renew,
     Standing,
 )
+from .._model.results import RateLimitExceeded
 from .._system.locks import put_off_if_locked
 from .._system.process import process
 from .._system.sleepers import run_to_end
