@@ -11,8 +11,8 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
-from .._engine.call import WAITING, Call, run_rest
-from .._model.operations import FAILED, PAID, RETURNED
+from .._engine.call import Call, CallState, run_rest
+from .._model.operations import PAID, Ending
 from .._system.sleepers import run_to_end, running_loop
 from .decoration import Decoration
 from .selectors import Args, Kwargs
@@ -51,10 +51,10 @@ def run_call(
             try:
                 result = body(*args, **kwargs)
             except Exception as error:
-                if not run_rest(call.end(FAILED, error)):
+                if not run_rest(call.end(Ending.FAILED, error)):
                     raise
             else:
-                if type(result) in goes_on or not run_rest(call.end(RETURNED, result)):
+                if type(result) in goes_on or not run_rest(call.end(Ending.RETURNED, result)):
                     return result
     except BaseException:
         call.abandon(may_wait=True)
@@ -65,16 +65,16 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
     """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
     call.is_async = True
     try:
-        if call.state == WAITING and not call.starts_at_once():
+        if call.state == CallState.WAITING and not call.starts_at_once():
             await call.wait_to_start()
         while True:
             try:
                 result = await body(*args, **kwargs)
             except Exception as error:
-                if not ((rest := call.end(FAILED, error)) and await rest):
+                if not ((rest := call.end(Ending.FAILED, error)) and await rest):
                     raise
             else:
-                if not ((rest := call.end(RETURNED, result)) and await rest):
+                if not ((rest := call.end(Ending.RETURNED, result)) and await rest):
                     return result
     except BaseException:
         call.abandon()
@@ -168,7 +168,7 @@ def _for_generator(use: Decoration) -> Wrapper:
 def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, Any, Any]:
     step, item, sent = inner.send, None, None
     try:
-        call.start() if call.state == WAITING else call.set_active(True)
+        call.start() if call.state == CallState.WAITING else call.set_active(True)
         while True:
             try:
                 item = step(sent)
@@ -176,7 +176,9 @@ def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, An
                 is_done = isinstance(error, StopIteration)
                 value = error.value if isinstance(error, StopIteration) else None
                 result = item if value is None else value
-                if run_rest(call.end(*((RETURNED, result) if is_done else (FAILED, error)))):
+                if run_rest(
+                    call.end(*((Ending.RETURNED, result) if is_done else (Ending.FAILED, error)))
+                ):
                     inner = again()
                     step = inner.send
                     continue
@@ -227,14 +229,14 @@ async def _run_async_generator(
         inner, call = again(), call()
     call.is_async, item = True, None
     try:
-        await call.wait_to_start() if call.state == WAITING else call.set_active(True)
+        await call.wait_to_start() if call.state == CallState.WAITING else call.set_active(True)
         step = _first_step(inner)
         while True:
             try:
                 item = await step
             except Exception as error:
                 is_done = isinstance(error, StopAsyncIteration)
-                ending = (RETURNED, item) if is_done else (FAILED, error)
+                ending = (Ending.RETURNED, item) if is_done else (Ending.FAILED, error)
                 if (rest := call.end(*ending)) and await rest:
                     step = _first_step(inner := again())
                     continue
@@ -249,7 +251,7 @@ async def _run_async_generator(
                 call.set_active(True)
                 await inner.aclose()
                 # `aclose` is awaited, so the slot can be free by the time it returns.
-                if rest := call.end(FAILED):
+                if rest := call.end(Ending.FAILED):
                     await rest
                 raise
             except BaseException as error:

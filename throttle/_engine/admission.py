@@ -9,15 +9,12 @@ from .._model import causes
 from .._model.checks import Cost
 from .._model.errors import StoreUnavailable
 from .._model.operations import (
-    JOINS,
-    LEADS,
-    LINE,
-    PASSES_BY,
     PASSING_BY,
-    SKIPS,
+    Blocker,
     Peek,
     Receipt,
     Refusal,
+    Role,
     Snapshot,
     Standing,
     Take,
@@ -34,7 +31,7 @@ from .watchdog import patrol
 
 Asking = Coroutine[Any, Any, Refusal | None]
 
-_SKIPPING = Standing(SKIPS)
+_SKIPPING = Standing(Role.SKIPS)
 
 
 class Admission:
@@ -248,7 +245,7 @@ class Admission:
         self.blamed = max(refusals, key=lambda at: refusals[at].wait)
         self.refusal = refusals[self.blamed]
         for at, level in enumerate(self.levels):
-            has_ticket = level.take and level.take.standing.role in (JOINS, LEADS)
+            has_ticket = level.take and level.take.standing.role in (Role.JOINS, Role.LEADS)
             if not (has_ticket and at == self.stopped_at and level.home.accounts.needs_io):
                 level.take = None
         return refusals[self.stopped_at]
@@ -280,14 +277,14 @@ class Admission:
                 # The line is flowing, so there may well be room for all of it and this call too.
                 if not standings[stop.level].ahead:
                     ahead = dict(line.costs)
-                    standings[stop.level] = Standing(PASSES_BY, priority, 0, ahead, line.slots)
+                    standings[stop.level] = Standing(Role.PASSES_BY, priority, 0, ahead, line.slots)
         return standings, None
 
 
 def _in_line(first: Refusal | None, wait: int) -> Refusal:
     """Return a refusal for being in a line, which `first` holds up."""
     if first is None:
-        return Refusal(wait, None, LINE, 0, causes.LINE)
-    refusal = Refusal(wait, first.rule, LINE, 0, first.cause, first.name)
+        return Refusal(wait, None, Blocker.QUEUE, 0, causes.LINE)
+    refusal = Refusal(wait, first.rule, Blocker.QUEUE, 0, first.cause, first.name)
     refusal.hint = first.hint
     return refusal

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Sequence
 from contextvars import ContextVar
+from enum import Enum, auto
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -13,16 +14,13 @@ from .._model.errors import ThrottleError
 from .._model.events import Event
 from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
-    FAILED,
-    JOINS,
     PAID,
-    PASSES_BY,
-    RETURNED,
-    RUNNING,
+    Ending,
     Finish,
     Pause,
     Refusal,
     Renew,
+    Role,
     Standing,
 )
 from .._model.results import RateLimitExceeded
@@ -39,13 +37,18 @@ from .wait import Wait, back_off
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short
 
-# The state of a call. One that is HELD is admitted, but a limiter stacked below has yet to let its
-# body start. docs/architecture.md lists the transitions.
-WAITING, HELD, STARTED, OVER = range(4)
-
 Rest = Coroutine[Any, Any, bool]  # what is left of an ending. It gives whether the call goes again.
 
 _latest_held: ContextVar[ref[Call] | None] = ContextVar("throttle_held", default=None)
+
+
+class CallState(Enum):
+    """Where a call is in its life. docs/architecture.md lists the transitions."""
+
+    WAITING = auto()
+    HELD = auto()  # It is admitted, but a limiter stacked below has yet to let its body start.
+    STARTED = auto()
+    OVER = auto()
 
 
 class Call(Admission):
@@ -54,8 +57,8 @@ class Call(Admission):
     One interrupt can strike only one of the two, so whatever the call had is always given back.
     """
 
-    state = WAITING
-    ending = RUNNING  # as the stores are told it
+    state = CallState.WAITING
+    ending = Ending.RUNNING  # as the stores are told it
     # Given a refusal, it makes the call ready to go again, or says that it must not.
     prepare_repeat: Callable[[object], bool] | None = None
     _vendor_refusal: Feedback | None = None
@@ -142,12 +145,14 @@ class Call(Admission):
         self._hear(outcome)
         self._report_now(ends=False, may_wait=True)
 
-    def end(self, ending: int, outcome: object = UNSEEN, keeps_slot: bool = False) -> Rest | None:
+    def end(
+        self, ending: Ending, outcome: object = UNSEEN, keeps_slot: bool = False
+    ) -> Rest | None:
         """End an attempt, or all of it but its slot. The caller is to run what this returns."""
         terms, levels = self.terms, self.levels
         # A call that an inner limiter never let start has no request on its way to hold for.
-        self.ending = RETURNED if self.state == HELD else ending
-        if terms.actual_cost and ending == RETURNED:
+        self.ending = Ending.RETURNED if self.state == CallState.HELD else ending
+        if terms.actual_cost and ending == Ending.RETURNED:
             outcomes.read_cost(levels, terms, outcome)
         if terms.pause_on and outcome is not UNSEEN:
             self._pause = outcomes.read_pause(levels, terms, outcome)
@@ -163,30 +168,32 @@ class Call(Admission):
 
     def leave(self, kind: type[BaseException] | None, outcome: object = UNSEEN) -> Rest | None:
         """End the call as a block ends: normally, or by an exception of `kind`. Return as `end`."""
-        if self.state == OVER:
+        if self.state == CallState.OVER:
             return None
-        if kind is None or (self.state != WAITING and issubclass(kind, Exception)):
-            return self.end(RETURNED if kind is None else FAILED, outcome)
+        if kind is None or (self.state != CallState.WAITING and issubclass(kind, Exception)):
+            return self.end(Ending.RETURNED if kind is None else Ending.FAILED, outcome)
         # The collector may close a generator anywhere.
         self.abandon(may_wait=kind is not GeneratorExit)
         return None
 
     def abandon(self, may_wait: bool = False) -> None:
         """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
-        if self.state == OVER or put_off_if_locked(self.abandon):
+        if self.state == CallState.OVER or put_off_if_locked(self.abandon):
             return
         if self._wait:
             self._wait.leave()
-        self.ending = self.ending or (RETURNED if self.state == HELD else FAILED)
-        if self.state == WAITING:
+        self.ending = self.ending or (
+            Ending.RETURNED if self.state == CallState.HELD else Ending.FAILED
+        )
+        if self.state == CallState.WAITING:
             self.withdraw(self.levels)
         for level in self.levels:
             if level.clearance and level.receipt:
                 level.note_reply(None, self.arrival)
-        self._report_now(True, may_wait and self.state != WAITING)
+        self._report_now(True, may_wait and self.state != CallState.WAITING)
 
     def _ask_to_join(self) -> Asking:
-        standing = Standing(JOINS if self.needs_io else PASSES_BY, self.priority)
+        standing = Standing(Role.JOINS if self.needs_io else Role.PASSES_BY, self.priority)
         return self.ask([standing] * len(self.levels), self.terms.is_patient)
 
     def _enter(self) -> None:
@@ -204,7 +211,7 @@ class Call(Admission):
                 level.clearance = receipt.learning
             if terms.is_estimate:
                 level.home.traffic.open_estimate(level.key, self.id)
-        self.state = HELD if terms.inner else STARTED
+        self.state = CallState.HELD if terms.inner else CallState.STARTED
         if terms.inner:
             _latest_held.set(ref(self))
 
@@ -213,8 +220,8 @@ class Call(Admission):
         outer = (latest := _latest_held.get()) and latest()
         outer = self._outer = outer if outer and outer.terms.inner is self.terms else None
         self._enter()
-        while self.state == STARTED and outer and outer.state == HELD:
-            outer.state, renew = STARTED, Renew(outer.id, outer.terms.hold)
+        while self.state == CallState.STARTED and outer and outer.state == CallState.HELD:
+            outer.state, renew = CallState.STARTED, Renew(outer.id, outer.terms.hold)
             parts = [Part(level.issuer, level.key, renew) for level in outer.levels]
             await outer._send(parts, self.is_async)
             outer = outer._outer
@@ -226,7 +233,7 @@ class Call(Admission):
             if not (learning := level.policy.learning) or level.charges.exempt:
                 continue
             if outcome is UNSEEN:  # A block that observed nothing has gone well, unless it raised.
-                feedback = NOTHING_AMISS if self.ending == RETURNED else None
+                feedback = NOTHING_AMISS if self.ending == Ending.RETURNED else None
             elif learning.reader is not reader:
                 reader = learning.reader
                 feedback = outcomes.read_feedback(reader, outcome, level.core.name)
@@ -262,7 +269,9 @@ class Call(Admission):
                 holder, slot_id = slot.issuer or issuer, slot.give_up()
                 # A call can outlive the one that it was nested in, whose slot may be elsewhere.
                 if slot_id and (holder is not issuer or level.receipt is None):
-                    holder.post([Part(holder, level.key, Finish(0, PAID, RETURNED, slot_id))])
+                    holder.post(
+                        [Part(holder, level.key, Finish(0, PAID, Ending.RETURNED, slot_id))]
+                    )
                     level.wake_line()
                     slot_id = 0
             if finish := level.finish(
@@ -278,7 +287,7 @@ class Call(Admission):
             if level.home.lines and answer is not NEEDS_IO and (finish or terms.is_estimate):
                 level.wake_line()
         if ends and not later:
-            self.state = OVER
+            self.state = CallState.OVER
         return later
 
     def _report_now(self, ends: bool, may_wait: bool) -> None:
@@ -301,12 +310,12 @@ class Call(Admission):
         if not goes_again:
             return False
         refusal, self.refusal, self._vendor_refusal = self._vendor_refusal, None, None
-        self.state, self.ending, self.id = WAITING, RUNNING, process.next_id()
+        self.state, self.ending, self.id = CallState.WAITING, Ending.RUNNING, process.next_id()
         for level in self.levels:
             level.start_over()
         if not await self._back_off(refusal) or await self.wait_to_start(raises=False):
             self.abandon()
-        return self.state != OVER
+        return self.state != CallState.OVER
 
     async def _back_off(self, refusal: Feedback | None) -> bool:
         """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
@@ -356,7 +365,7 @@ class Call(Admission):
             if self.terms.is_estimate or level.charges.learns:  # There is more news by now.
                 level.wake_line()
         if ends:
-            self.state = OVER
+            self.state = CallState.OVER
 
     def _wake_lines(self) -> None:
         for level in self.levels:
@@ -376,7 +385,9 @@ def count_running(core: Core) -> int:
     """Count a limiter's calls in this process that have started since anyone has been listening."""
     running = core.listeners.running
     calls = (reference() for reference in running.copy()) if running else ()
-    return sum(call is not None and call.state in (HELD, STARTED) for call in calls)
+    return sum(
+        call is not None and call.state in (CallState.HELD, CallState.STARTED) for call in calls
+    )
 
 
 def run_rest(rest: Rest | None) -> bool:

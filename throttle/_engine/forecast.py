@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._ledger.usage import NOBODY, Host, Usage
 from .._model.charges import Charge, Charges, Rate
 from .._model.checks import MAX_WAIT, Cost
-from .._model.operations import SKIPS, Peek, Refusal, Standing, Take
+from .._model.operations import Peek, Refusal, Role, Standing, Take
 from .._model.rule import Rule
 from .._system.clock import Timeline
 from ..stores.base import Part
@@ -49,7 +49,7 @@ async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tup
 
     def asking_for(amount: int) -> Part:
         charges = Charges([(rule, rate, None, amount)], {rule.unit: 1}, False, None)
-        return Part(accounts, level.key, Peek(Take(charges, standing=Standing(SKIPS))))
+        return Part(accounts, level.key, Peek(Take(charges, standing=Standing(Role.SKIPS))))
 
     (found,) = await accounts.run([asking_for(1)], False)
     left, reset_after = found.usage[0]

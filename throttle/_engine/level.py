@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import Finish, Receipt, Refusal, Take
+from .._model.operations import Ending, Finish, Receipt, Refusal, Take
 from ..stores.base import Accounts
 from .core import Core
 from .line import lines
@@ -122,7 +122,7 @@ class Level:
             self._costs[unit] = (counted + change, refundable + min(change, 0))
             self._changes[unit] = self._changes.get(unit, 0) + change
 
-    def finish(self, call_id: int, ending: int, slot_id: int, even_so: bool) -> Finish | None:
+    def finish(self, call_id: int, ending: Ending, slot_id: int, even_so: bool) -> Finish | None:
         """Return what tells the `issuer` the news, once. With none, return it only `even_so`."""
         receipt, changes, report = self.receipt, self._changes, self.report
         if receipt is None:

@@ -16,17 +16,12 @@ from .._model.operations import Refusal
 from .._system.clock import real_seconds
 from .._system.locks import Guarded
 from .places import (
-    ASKING,
-    CALLED,
-    GONE,
     HAS_TURN,
-    QUEUED,
-    RESTING,
-    SENT,
     Entry,
     Line,
     LinesByKey,
     Place,
+    PlaceState,
 )
 
 
@@ -60,13 +55,13 @@ class Lines(Guarded):
             self._running = place
             if self.away:
                 self.hear_from(place.sleeper.loop)
-            if place.state == RESTING:
-                place.state = QUEUED
+            if place.state == PlaceState.RESTING:
+                place.state = PlaceState.QUEUED
                 self._go_on(place)
             self._running = None
             if place.state not in HAS_TURN:
                 return False
-            place.state, place.dismissal, place.expected = ASKING, None, real_seconds()
+            place.state, place.dismissal, place.expected = PlaceState.ASKING, None, real_seconds()
             return True
 
     def lines_led_by(self, place: Place) -> int:
@@ -77,7 +72,7 @@ class Lines(Guarded):
     def note_sent(self, place: Place) -> None:
         """Note that nobody can overtake the caller's question now, so that the next may ask."""
         with self.lock:
-            place.state = SENT if place.state == ASKING else place.state
+            place.state = PlaceState.SENT if place.state == PlaceState.ASKING else place.state
             for line in place.path[:]:
                 if line.width > 1:
                     self.advance(line)
@@ -91,7 +86,7 @@ class Lines(Guarded):
                 if line.refusal is None:
                     line.flow(place.fates is not None)
             self._retreat(place, depth)
-            place.state, place.expected = RESTING, real_seconds() + nap
+            place.state, place.expected = PlaceState.RESTING, real_seconds() + nap
             for line in place.path:
                 line.block(refusal)
             self._recall_others(place)
@@ -101,14 +96,14 @@ class Lines(Guarded):
                     break
             for line in place.path[:]:
                 self.advance(line)
-            for line in place.path if place.state == RESTING else ():
+            for line in place.path if place.state == PlaceState.RESTING else ():
                 line.turn_away_until(due)
-            return place.state == RESTING
+            return place.state == PlaceState.RESTING
 
     def leave(self, place: Place, has_passed: bool = False) -> None:
         """Take `place` out, and let the next move up. It can be repeated, after an interrupt."""
         with self.lock:
-            was_sent, place.state = place.state == SENT, GONE
+            was_sent, place.state = place.state == PlaceState.SENT, PlaceState.GONE
             if was_sent and not has_passed:
                 self._recall_others(place)
             for line in place.path if has_passed else ():
@@ -169,7 +164,7 @@ class Lines(Guarded):
     def hear_from(self, loop: object) -> None:
         """Note that `loop` is running, so that its callers have their places back."""
         with self.lock:
-            places = [place for place in self.away.pop(loop, ()) if place.state != GONE]
+            places = [place for place in self.away.pop(loop, ()) if place.state != PlaceState.GONE]
             for place in places:
                 place.path[0].enqueue(Entry(-place.priority, 0.0, place.order, place))
             for line in {place.path[0]: None for place in places}:
@@ -189,7 +184,7 @@ class Lines(Guarded):
                 self._go_on(place)
             elif line.width == len(line.through) == 1:
                 ((front, entry),) = line.through.items()
-                if front.state in (ASKING, SENT) or entry < best:
+                if front.state in (PlaceState.ASKING, PlaceState.SENT) or entry < best:
                     return
                 self._recall(front, front.path.index(line))
             else:
@@ -198,7 +193,7 @@ class Lines(Guarded):
     def _go_on(self, place: Place) -> None:
         """Take a place that is through its path into the next line, or give it its turn."""
         if len(place.path) == len(place.stops):
-            place.state, place.expected = CALLED, math.inf
+            place.state, place.expected = PlaceState.CALLED, math.inf
             self._wake(place)
             return
         stop, loop, turn = place.stops[len(place.path)], place.sleeper.loop, 0.0
@@ -222,7 +217,7 @@ class Lines(Guarded):
     def _retreat(self, place: Place, depth: int) -> None:
         """Take a place out of the lines of its path from `depth` on."""
         left, entry = place.path[depth:], place.entry
-        place.state = GONE if place.state == GONE else QUEUED
+        place.state = PlaceState.GONE if place.state == PlaceState.GONE else PlaceState.QUEUED
         if left:
             place.entry = None
         for at, line in enumerate(left, depth):
@@ -244,7 +239,7 @@ class Lines(Guarded):
     def _recall(self, place: Place, depth: int) -> None:
         """Put a place that is through a line back in that line's queue."""
         line = place.path[depth]
-        if place.state == RESTING:
+        if place.state == PlaceState.RESTING:
             place.sleeper.wake()
         self._retreat(place, depth + 1)
         line.enqueue(line.through.pop(place))
@@ -258,7 +253,10 @@ class Lines(Guarded):
             line.is_regrouping = len(line.through) > 1
         for line in place.path[:]:
             for other in [each for each in line.through if each is not place]:
-                if other in line.through and other.state not in (ASKING, SENT):
+                if other in line.through and other.state not in (
+                    PlaceState.ASKING,
+                    PlaceState.SENT,
+                ):
                     self._recall(other, other.path.index(line))
 
     def _set_aside(self, place: Place) -> None:
@@ -273,7 +271,7 @@ class Lines(Guarded):
             self.advance(first)
 
     def _wake(self, place: Place) -> None:
-        if place.state not in (QUEUED, GONE) and place is not self._running:
+        if place.state not in (PlaceState.QUEUED, PlaceState.GONE) and place is not self._running:
             place.expected = min(place.expected, real_seconds())
             place.sleeper.wake()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
+from enum import Enum, auto
 from heapq import heapify, heappop, heappush
 from typing import Literal, NamedTuple
 
@@ -14,9 +15,19 @@ from .._system.sleepers import Sleeper
 
 _WIDEST = 4096
 
-# The state of a place. `Lines` makes every transition, and docs/architecture.md lists them.
-QUEUED, CALLED, ASKING, SENT, RESTING, GONE = range(6)
-HAS_TURN = (CALLED, ASKING, SENT)
+
+class PlaceState(Enum):
+    """`Lines` makes every transition, and docs/architecture.md lists them."""
+
+    QUEUED = auto()
+    CALLED = auto()
+    ASKING = auto()
+    SENT = auto()
+    RESTING = auto()
+    GONE = auto()
+
+
+HAS_TURN = (PlaceState.CALLED, PlaceState.ASKING, PlaceState.SENT)
 
 
 class Lane(NamedTuple):
@@ -80,7 +91,7 @@ class Place:
         self.order = order
         self.deadline = deadline
         self.fates: list[Hashable] | None = None  # None if it asks without I/O
-        self.state = QUEUED
+        self.state = PlaceState.QUEUED
         self.path: list[Line] = []
         self.entry: Entry | None = None
         self.expected = math.inf
@@ -163,7 +174,11 @@ class Line:
         last = next(reversed(self.through), None)
         if last is None:
             return True
-        return len(self.through) < self.width and last.state == SENT and not self.is_regrouping
+        return (
+            len(self.through) < self.width
+            and last.state == PlaceState.SENT
+            and not self.is_regrouping
+        )
 
     def let_through(self, entry: Entry) -> None:
         """Move a member from the queue to the front."""

@@ -12,13 +12,10 @@ from .._model.checks import SECOND
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
 from .._model.operations import (
-    JOINS,
-    LEADS,
-    LINE,
     PASSING_BY,
-    RUNNING_CALLS,
-    SLOT,
+    Blocker,
     Refusal,
+    Role,
     Standing,
 )
 from .._system.clock import real_seconds
@@ -139,12 +136,14 @@ class Wait:
             return await call.ask([PASSING_BY] * len(call.levels), call.terms.is_patient)
         for level in call.levels:  # Before asking, or an alert could come in between.
             level.home.accounts.watch(level.key, place.sleeper)
-        standings = [Standing(JOINS, call.priority)] * len(call.levels)
+        standings = [Standing(Role.JOINS, call.priority)] * len(call.levels)
         led, waited = lines.lines_led_by(place), self.clock.now() - self.began
         for at, stop in enumerate(place.stops):
             # Where keys take turns, a long backlog gives no claim over other processes' keys.
             claim = 0 if stop.lane.is_for_turns else waited
-            standings[stop.level] = Standing(LEADS if at < led else JOINS, call.priority, claim)
+            standings[stop.level] = Standing(
+                Role.LEADS if at < led else Role.JOINS, call.priority, claim
+            )
         try:
             return await call.ask(standings, call.terms.is_patient, partial(lines.note_sent, place))
         except StoreUnavailable as error:
@@ -171,7 +170,7 @@ class Wait:
     def _may_give_up(self) -> bool:
         line, _ = self._furthest_line()
         return self.place.deadline is not None or bool(
-            line.refusal and line.refusal.blocker == SLOT
+            line.refusal and line.refusal.blocker == Blocker.SLOT
         )
 
     async def _must_give_up(self) -> bool:
@@ -190,7 +189,7 @@ class Wait:
     def _due(self, refusal: Refusal, level: int, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
         at = self.call.levels[level]
-        is_open = refusal.blocker == RUNNING_CALLS or refusal.is_advisory
+        is_open = refusal.blocker == Blocker.RUNNING_CALLS or refusal.is_advisory
         awaits_replies = at.charges.learns and is_open
         if awaits_replies or at.key in at.home.traffic.estimates:
             return now
@@ -198,7 +197,7 @@ class Wait:
 
     def _is_hopeless(self, refusal: Refusal | None, due: int | None, now: int) -> bool:
         deadline = self.place.deadline
-        if refusal and refusal.blocker == SLOT and self._is_stuck():
+        if refusal and refusal.blocker == Blocker.SLOT and self._is_stuck():
             return True
         if deadline is None:
             return False
@@ -273,7 +272,7 @@ class Wait:
         if refusal.blocker:
             level.home.accounts.watch(level.key, sleeper, closely=True)
 
-        needs_time, is_exact = refusal.blocker != SLOT, not refusal.blocker
+        needs_time, is_exact = refusal.blocker != Blocker.SLOT, not refusal.blocker
         began, path = now, place.path[:]
         since = asked_at if is_exact and asked_at is not None else now
         until, real_until = since + math.ceil(nap * SECOND), real_seconds() + nap
@@ -289,9 +288,9 @@ class Wait:
     def _nap(self, refusal: Refusal) -> float:
         """Return the seconds after which to ask again, if nothing wakes the caller."""
         call, nap = self.call, refusal.wait / SECOND
-        if refusal.blocker == SLOT:
+        if refusal.blocker == Blocker.SLOT:
             nap = _HANDOVER if self.open_since else _BLIND_NAP
-        elif refusal.blocker == LINE and not nap:
+        elif refusal.blocker == Blocker.QUEUE and not nap:
             # Another process is about to pass, and most likely does so before its alert comes.
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNALERTED_NAP)
         if refusal.recheck:
@@ -315,7 +314,7 @@ class Wait:
         if is_news or line.quiet_until is None or now >= line.quiet_until:
             line.has_warned |= is_news
             line.quiet_until = now + max(refusal.wait, 10 * long_wait)
-            is_for_slot = refusal.blocker == SLOT
+            is_for_slot = refusal.blocker == Blocker.SLOT
             log.log(
                 logging.WARNING if is_news else logging.INFO,
                 "limiter %r: waiting %s (%.1f s so far, %d in line): %s",

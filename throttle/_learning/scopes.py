@@ -15,7 +15,7 @@ from typing import Any
 
 from .._model import causes
 from .._model.checks import CALLS, REQUESTS, SECOND
-from .._model.operations import RUNNING_CALLS, TIME, Peek, Refusal, Snapshot, Take
+from .._model.operations import Blocker, Peek, Refusal, Snapshot, Take
 from .._model.results import Learned
 from .._model.timers import Timers
 from . import stored, tuning
@@ -105,7 +105,13 @@ class Scope:
                 return scouts
         may_change = (cause != causes.RETRY_AFTER or scouts) and self._in_flight(at)
         return Refusal(
-            wait, None, RUNNING_CALLS if may_change else TIME, recheck, cause, name, lane
+            wait,
+            None,
+            Blocker.RUNNING_CALLS if may_change else Blocker.TIME,
+            recheck,
+            cause,
+            name,
+            lane,
         )
 
     def depart(
@@ -265,7 +271,9 @@ class Scopes:
         recheck = probe_at - now if question.reports and probe_at < ends else None
         if recheck is not None and recheck <= 0:
             return None
-        return Refusal(ends - now, None, TIME, recheck or 0, causes.RETRY_AFTER, "", signature)
+        return Refusal(
+            ends - now, None, Blocker.TIME, recheck or 0, causes.RETRY_AFTER, "", signature
+        )
 
     def _keep(self, number: int, scope: Scope, now: int) -> None:
         """Store a scope that has changed. Its timer has time to spare, and so is seldom moved."""

@@ -10,13 +10,8 @@ from .._model.charges import Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
     ADMITTED,
-    JOINS,
-    LEADS,
-    LINE,
     PAID,
-    SKIPS,
-    SLOT,
-    TIME,
+    Blocker,
     Finish,
     Note,
     Notes,
@@ -27,6 +22,7 @@ from .._model.operations import (
     Refusal,
     Renew,
     Reset,
+    Role,
     Snapshot,
     Take,
     Verdict,
@@ -112,13 +108,13 @@ class Account(Usage):
         """Return the rate that would pay for each rule, or why the call cannot pass."""
         verdict = self._fit(take, now, NOBODY, 0, looks_only)
         has_others = take.standing.ahead or (self.tickets and self.tickets.by_owner)
-        if not has_others or isinstance(verdict, Refusal) or take.standing.role == SKIPS:
+        if not has_others or isinstance(verdict, Refusal) or take.standing.role == Role.SKIPS:
             return verdict
         return self._fit_behind_others(take, self.tickets or Tickets(0), now, looks_only)
 
     def refuse(self, take: Take, refusal: Refusal, now: int) -> Refusal:
         """Leave a ticket, if the call is going to wait here."""
-        if self.tickets and take.standing.role in (JOINS, LEADS):
+        if self.tickets and take.standing.role in (Role.JOINS, Role.LEADS):
             self.tickets.leave(take, refusal, now)
             self.changed = True
         return refusal
@@ -207,7 +203,9 @@ class Account(Usage):
         refusal = verdict if type(verdict) is Refusal else None
         if self.pause:
             refusal = _worse(
-                Refusal(self.pause.ends - now, None, TIME, 0, causes.PAUSE, self.pause.reason),
+                Refusal(
+                    self.pause.ends - now, None, Blocker.TIME, 0, causes.PAUSE, self.pause.reason
+                ),
                 refusal,
             )
         if take.max_in_flight and (full := self._lack_of_slots(take, slots_ahead, now)):
@@ -224,7 +222,7 @@ class Account(Usage):
         if taken + slots_ahead < take.max_in_flight:
             return None
         recheck = max(1, min(slots.soonest - now, MAX_WAIT)) if slots and taken else 0
-        refusal = Refusal(0, None, SLOT, recheck, causes.SLOTS)
+        refusal = Refusal(0, None, Blocker.SLOT, recheck, causes.SLOTS)
         refusal.hint = min(max(0, now - self.slot_taken_at) // _SLOT_HINT, recheck)
         return refusal
 
@@ -246,8 +244,10 @@ class Account(Usage):
             self.changed |= tickets.alert(owners, now)
             recheck = min(tickets.by_owner[owner].expires for owner in owners) - now
         if isinstance(verdict, Refusal):
-            return Refusal(verdict.wait, verdict.rule, LINE, recheck, causes.LINE, "", verdict.lane)
-        return Refusal(0, None, LINE, recheck, causes.LINE)
+            return Refusal(
+                verdict.wait, verdict.rule, Blocker.QUEUE, recheck, causes.LINE, "", verdict.lane
+            )
+        return Refusal(0, None, Blocker.QUEUE, recheck, causes.LINE)
 
     def _peek(self, peek: Peek, now: int) -> Snapshot:
         verdict = self.judge(take := peek.take, now, looks_only=True)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from .._model.checks import SECOND
-from .._model.operations import LEADS, PASSES_BY, TIME, Refusal, Take
+from .._model.operations import Blocker, Refusal, Role, Take
 
 GRACE = 3 * SECOND // 2
 LONGEST_BLIND_WAIT = 3 * SECOND  # between the asks of a caller whose wait has no known end
@@ -78,18 +78,18 @@ class Tickets:
     def bars(self, owner: int, take: Take) -> bool:
         """Say whether a better ticket stops this call even where there is room for both."""
         if owner == self.me:
-            return take.standing.role != PASSES_BY
+            return take.standing.role != Role.PASSES_BY
         return self.by_owner[owner].priority > take.standing.priority
 
     def leave(self, take: Take, refusal: Refusal, now: int) -> None:
         """Leave a ticket for a refused call, unless an earlier one of this process has."""
         own, standing = self.by_owner.get(self.me), take.standing
         if own and own.call_id != take.call_id:
-            is_outranked = own.priority >= standing.priority and standing.role != LEADS
+            is_outranked = own.priority >= standing.priority and standing.role != Role.LEADS
             # A wait for the whole key comes before one in a lane.
             if (refusal.lane and LANE not in own.costs) or (is_outranked and own.concerns(take)):
                 return
-        is_exact = refusal.blocker == TIME
+        is_exact = refusal.blocker == Blocker.TIME
         back = refusal.wait if is_exact else max(refusal.wait, LONGEST_BLIND_WAIT)
         self.by_owner[self.me] = Ticket(
             take.call_id,
@@ -125,7 +125,7 @@ class Tickets:
         return bool(unaware)
 
     def _speaks_for(self, own: Ticket, take: Take) -> bool:
-        return own.call_id == take.call_id or take.standing.role == LEADS
+        return own.call_id == take.call_id or take.standing.role == Role.LEADS
 
     def _arrival(self, take: Take, now: int) -> int:
         own = self.by_owner.get(self.me)

@@ -7,13 +7,9 @@ from collections.abc import Mapping, Sequence
 from .._model.charges import Charges, Counted, Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
-    CANCELLED,
-    LINE,
-    RETURNED,
-    RUNNING,
-    RUNNING_CALLS,
-    TIME,
     UNTIL_RENEWED,
+    Blocker,
+    Ending,
     Finish,
     Refusal,
     Take,
@@ -25,7 +21,7 @@ from .holds import Holds
 from .meter import Meter
 
 NOBODY: Mapping[str, int] = {}
-_NO_WAIT = (0, TIME)
+_NO_WAIT = (0, Blocker.TIME)
 
 
 class Host:
@@ -69,7 +65,7 @@ class Usage:
         charges = take.charges
         if self.counted is not charges.in_use and not (looks_only or charges.exempt):
             self._follow_rules(charges, now)
-        longest, blamed, worst, payers = 0, None, TIME, charges.mains
+        longest, blamed, worst, payers = 0, None, Blocker.TIME, charges.mains
         for rule, main, burst, amount in () if charges.exempt else charges.items:
             others = ahead.get(rule.unit, 0) if ahead else 0
             wait = self._wait(main, take, now, amount, others, looks_only)
@@ -108,7 +104,7 @@ class Usage:
         amounts = NOBODY
         if hold := holds and holds.pop(finish.call_id):
             ends, _, since, (_, amounts) = hold
-        if self.counted and ending == CANCELLED and finish.receipt.epoch == self.epoch:
+        if self.counted and ending == Ending.CANCELLED and finish.receipt.epoch == self.epoch:
             self._refund_others(finish.changes, since if hold else stamp, now)
         for rate, change in finish.changes:
             if change > 0:
@@ -118,11 +114,11 @@ class Usage:
             elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
                 self.meters[rate.id].refund(now, stamp, -change)
         if holds and hold:
-            if ending == RETURNED:
+            if ending == Ending.RETURNED:
                 self._land(holds, amounts, stamp := now)
-            elif ending != CANCELLED:
+            elif ending != Ending.CANCELLED:
                 rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
-                holds.add((ends, finish.call_id, since, (ending == RUNNING, amounts)), rates)
+                holds.add((ends, finish.call_id, since, (ending == Ending.RUNNING, amounts)), rates)
         return stamp
 
     def land_ended_holds(self, now: int) -> None:
@@ -262,18 +258,18 @@ class Usage:
 
     def _wait(
         self, rate: Rate, take: Take, now: int, amount: int, others: int, looks_only: bool
-    ) -> tuple[int, int]:
+    ) -> tuple[int, Blocker]:
         """Return the time until `amount` fits beside what is held and what `others` wait for."""
         if amount > rate.size:
-            return MAX_WAIT, TIME
+            return MAX_WAIT, Blocker.TIME
         if amount + others > rate.size:
-            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], LINE
+            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], Blocker.QUEUE
         meter, holds = self._meter(rate, take, now, looks_only), self.holds
         held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
         need = amount + others + (held.total if held else 0)
         if not (holds and held) or need <= rate.size:
             wait = meter.wait(rate, now, need) if meter else 0
-            return (min(wait, MAX_WAIT), TIME) if wait else _NO_WAIT
+            return (min(wait, MAX_WAIT), Blocker.TIME) if wait else _NO_WAIT
 
         # Some holds must be charged and drain first. At best, the running calls return now.
         meter, at = meter.scratch(now) if meter else None, now
@@ -285,7 +281,7 @@ class Usage:
                 if need <= rate.size:
                     break
         wait = at - now + (meter.wait(rate, at, min(need, rate.size)) if meter else 0)
-        return min(wait, MAX_WAIT), RUNNING_CALLS if held.running else TIME
+        return min(wait, MAX_WAIT), Blocker.RUNNING_CALLS if held.running else Blocker.TIME
 
     def _charged(self, meter: Meter | None, rate: Rate, at: int, amount: int) -> Meter:
         meter = meter or METERS[rate.algorithm](rate, at)

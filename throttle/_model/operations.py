@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from . import causes
@@ -19,14 +20,31 @@ MIN_HINT = SECOND // 20
 UNTIL_RENEWED = -1  # as a hold: it lasts until a `Renew` gives it a length
 
 
-# The blocker: what a refused call waits for. Only a wait for TIME is exact.
-TIME, RUNNING_CALLS, SLOT, LINE = range(4)
+class Blocker(IntEnum):
+    """What a rejected call waits for, from the most certain on. Only a wait for time is exact."""
 
-# The role: how a call stands to those who wait. One that JOINS or LEADS leaves a ticket if refused.
-PASSES_BY, JOINS, LEADS, SKIPS = range(4)
+    TIME = 0
+    RUNNING_CALLS = 1
+    SLOT = 2
+    QUEUE = 3
 
-# The ending: how far a call has come. One that is CANCELLED never began.
-RUNNING, RETURNED, FAILED, CANCELLED = range(4)
+
+class Role(IntEnum):
+    """How a call stands to those who wait. One that joins or leads leaves a ticket if rejected."""
+
+    PASSES_BY = 0
+    JOINS = 1
+    LEADS = 2
+    SKIPS = 3
+
+
+class Ending(IntEnum):
+    """How far a call has come."""
+
+    RUNNING = 0
+    RETURNED = 1
+    FAILED = 2
+    CANCELLED = 3  # It never began.
 
 
 class Standing:
@@ -36,7 +54,7 @@ class Standing:
 
     def __init__(
         self,
-        role: int = PASSES_BY,
+        role: Role = Role.PASSES_BY,
         priority: int = 0,
         waited: int = 0,
         ahead: Mapping[str, int] | None = None,
@@ -100,7 +118,7 @@ class Refusal:
         self,
         wait: int,
         rule: Rule | None,
-        blocker: int = TIME,
+        blocker: Blocker = Blocker.TIME,
         recheck: int = 0,
         cause: str = causes.RULE,
         name: str = "",
@@ -185,7 +203,7 @@ class Finish:
         self,
         call_id: int,
         receipt: Receipt,
-        ending: int,
+        ending: Ending,
         slot_id: int = 0,
         changes: Sequence[tuple[Rate, int]] = (),
         learning: Any = None,
@@ -301,4 +319,4 @@ def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
     refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
     slot_id = take.call_id if take.max_in_flight else 0
     unsent = receipt and receipt.learning and receipt.learning.unsent(take.charges.costs)
-    return Finish(take.call_id, receipt or PAID, CANCELLED, slot_id, refunds, unsent)
+    return Finish(take.call_id, receipt or PAID, Ending.CANCELLED, slot_id, refunds, unsent)

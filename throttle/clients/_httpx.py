@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 from .._api.limiter import RateLimiter
 from .._api.rewinding import Rewinder
-from .._engine.call import OVER, Call
+from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, slices_of, start_of
@@ -129,7 +129,7 @@ class _HttpxExchange(Exchange):
         await response.aclose() if self.is_async else response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
-        if response.is_closed or call.state == OVER:
+        if response.is_closed or call.state == CallState.OVER:
             await end(call)
             return
         if not isinstance(response.stream, Body):

@@ -11,14 +11,14 @@ from typing import Any, TypedDict, Unpack
 from .._api.limiter import RateLimiter, core_of
 from .._api.registry import registry, track
 from .._api.repeats import prepare_repeat
-from .._engine.call import OVER, Call
+from .._engine.call import Call, CallState
 from .._engine.level import levels_of
 from .._engine.terms import Terms
 from .._learning.features import Features, features_of_route
 from .._model import causes
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import RETURNED
+from .._model.operations import Ending
 from .._system.locks import put_off_if_locked
 from ..http import feedback, retry_after
 from ._routes import host_and_port, key_of_url, route_for
@@ -159,7 +159,7 @@ class Limits:
                 response, status = await exchange.send()
                 most = _to_read_ahead(request, response, status)
                 seen = await exchange.read_ahead(response, most) if most else response
-                if not ((rest := call.end(RETURNED, seen, keeps_slot=True)) and await rest):
+                if not ((rest := call.end(Ending.RETURNED, seen, keeps_slot=True)) and await rest):
                     break
                 await exchange.discard(response)
             call.prepare_repeat = None
@@ -181,7 +181,7 @@ class Limits:
 async def end(call: Call | None) -> None:
     """End a call whose body is done with, and wait until the store has heard."""
     try:
-        is_due = call and call.state != OVER and not put_off_if_locked(call.abandon)
+        is_due = call and call.state != CallState.OVER and not put_off_if_locked(call.abandon)
         if call and is_due and (rest := call.leave(None)):
             await rest
     finally:

@@ -16,7 +16,7 @@ from wrapt import ObjectProxy
 
 from .._api.limiter import RateLimiter
 from .._api.rewinding import Rewinder
-from .._engine.call import OVER, Call
+from .._engine.call import Call, CallState
 from .._system.clock import real_seconds
 from ._ahead import LONGEST_READ
 from ._cookies import with_changes
@@ -99,7 +99,9 @@ class _AiohttpExchange(Exchange):
         response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
-        if call.state == OVER or response.connection is None:  # All of the body has arrived.
+        if (
+            call.state == CallState.OVER or response.connection is None
+        ):  # All of the body has arrived.
             await end(call)
         else:  # That can only post the ending, which a normal exit waits for.
             response.connection.add_callback(call.abandon)

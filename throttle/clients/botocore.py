@@ -12,7 +12,7 @@ from .._api.limiter import RateLimiter
 from .._engine.call import Call, run_rest
 from .._learning.features import Features, Kind, feature, features_of_url
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import FAILED, RETURNED
+from .._model.operations import Ending
 from ._limits import Limits, Options, already_limited, check_version
 
 __all__ = ["attach"]
@@ -83,7 +83,12 @@ class _Hooks:
         if call := self._attempt.get():
             self._attempt.set(None)
             try:
-                run_rest(call.end(FAILED if exception else RETURNED, exception or parsed_response))
+                run_rest(
+                    call.end(
+                        Ending.FAILED if exception else Ending.RETURNED,
+                        exception or parsed_response,
+                    )
+                )
             finally:
                 call.abandon()
 

@@ -20,7 +20,7 @@ from urllib3 import HTTPResponse, Retry
 
 from .._api.limiter import RateLimiter
 from .._api.rewinding import Rewinder
-from .._engine.call import OVER, Call
+from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, start_of
@@ -212,7 +212,11 @@ class _RequestsExchange(Exchange):
         response.close()
 
     async def end_with_body(self, response: Any, call: Call) -> None:
-        if call.state == OVER or not isinstance(self._raw, HTTPResponse) or self._raw.closed:
+        if (
+            call.state == CallState.OVER
+            or not isinstance(self._raw, HTTPResponse)
+            or self._raw.closed
+        ):
             await end(call)
             return
         raw = weakref.ref(self._raw)  # A cycle would put off its collection.

@@ -12,9 +12,9 @@ from .._model import causes
 from .._model.checks import SECOND
 from .._model.errors import ThrottleError
 from .._model.operations import (
-    CANCELLED,
-    LINE,
     PASSING_BY,
+    Blocker,
+    Ending,
     Finish,
     Operation,
     Pause,
@@ -80,7 +80,8 @@ class Letter:
     @property
     def must_not_repeat(self) -> bool:
         return any(
-            type(each) is Finish and (each.changes or each.learning or each.ending == CANCELLED)
+            type(each) is Finish
+            and (each.changes or each.learning or each.ending == Ending.CANCELLED)
             for _, each in self.parts
         )
 
@@ -131,7 +132,7 @@ class Letter:
 
     def answers_to_a_repeat(self) -> list[Any]:
         """Return what stands for the answers when the store has run it before."""
-        ask_again = Refusal(0, None, LINE, 0, causes.LINE)
+        ask_again = Refusal(0, None, Blocker.QUEUE, 0, causes.LINE)
         return [
             (each.receipt.stamp, True)
             if isinstance(each, Finish)

@@ -11,7 +11,7 @@ from .._model import causes
 from .._model.checks import MAX_DURATION
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import digest_of
-from .._model.operations import TIME, Notes, Refusal
+from .._model.operations import Blocker, Notes, Refusal
 from .._model.rule import Rule, rules_from_json, rules_to_json
 from .._system.clock import ClockLike, wait_clock_of
 
@@ -126,7 +126,9 @@ class Record:
         if self._first_end <= now:
             self._adopt({field: each for field, each in self.settings.items() if each.until > now})
         pause = self.settings.get(PAUSE)
-        return pause and Refusal(pause.until - now, None, TIME, 0, causes.PAUSE, pause.reason)
+        return pause and Refusal(
+            pause.until - now, None, Blocker.TIME, 0, causes.PAUSE, pause.reason
+        )
 
     def override_ends_in(self) -> int:
         """Return the time for which a wait under today's rules can be relied on."""

@@ -16,6 +16,7 @@ from ..._model.operations import (
     PAID,
     PASSING_BY,
     UNTIL_RENEWED,
+    Blocker,
     Finish,
     Learn,
     Note,
@@ -209,7 +210,8 @@ def _answer(operation: Operation, answer: Any) -> Any:
     return answer or {} if type(operation) is Note else answer
 
 
-def _refusal(charges: Charges, wait: int, blamed: int, *rest: Any) -> Refusal:
-    refusal = Refusal(wait, charges.items[blamed - 1][0] if blamed else None, *rest[:-1])
+def _refusal(charges: Charges, wait: int, blamed: int, blocker: int, *rest: Any) -> Refusal:
+    rule = charges.items[blamed - 1][0] if blamed else None
+    refusal = Refusal(wait, rule, Blocker(blocker), *rest[:-1])
     refusal.hint = rest[-1]
     return refusal
