@@ -224,10 +224,11 @@ class Admission:
     def _begin_reading_records(self) -> int | None:
         """Send for the records that are due. If any is too old to go by, return their version."""
         version, is_old = 0, False
-        for level in self.levels if self.needs_io else ():
-            record = level.home.accounts.record
-            is_old |= record.begin_reading(self.terms is not QUERY)
-            version += record.version
+        if self.needs_io:
+            for level in self.levels:
+                record = level.home.accounts.record
+                is_old |= record.begin_reading(self.terms is not QUERY)
+                version += record.version
         return version if is_old else None
 
     async def _finish_reading_records(self) -> int:

@@ -111,10 +111,11 @@ class Call(Admission):
         else:
             self._enter()
         refusal = self.refusal if is_refused else None
-        for level in levels if self.needs_io else ():
-            record = level.home.accounts.record
-            record.admitted += not is_refused
-            record.rejected += is_refused - was_counted
+        if self.needs_io:
+            for level in levels:
+                record = level.home.accounts.record
+                record.admitted += not is_refused
+                record.rejected += is_refused - was_counted
         if levels[0].core.listeners.all:
             self._tell_of(refusal, waited)
         if refusal and raises:
@@ -374,10 +375,11 @@ class Call(Admission):
     def _tell_of(self, refusal: Refusal | None, waited: int) -> None:
         own = self.levels[0]
         name = self.levels[self.blamed if refusal else 0].core.name
-        for level in self.levels if self.terms.has_end and not refusal else ():
-            if (running := level.core.listeners.running) is not None:
-                # A WeakSet's callback is in Python, and so would swallow a signal's exception.
-                running.add(ref(self, running.discard))
+        if self.terms.has_end and (not refusal):
+            for level in self.levels:
+                if (running := level.core.listeners.running) is not None:
+                    # A WeakSet's callback is in Python, and so would swallow a signal's exception.
+                    running.add(ref(self, running.discard))
         own.core.listeners.tell_of_decision(name, own.key, self.cost, refusal, waited)
 
 

@@ -96,8 +96,9 @@ class Lines(Guarded):
                     break
             for line in place.path[:]:
                 self.advance(line)
-            for line in place.path if place.state == PlaceState.RESTING else ():
-                line.turn_away_until(due)
+            if place.state == PlaceState.RESTING:
+                for line in place.path:
+                    line.turn_away_until(due)
             return place.state == PlaceState.RESTING
 
     def leave(self, place: Place, has_passed: bool = False) -> None:
@@ -106,10 +107,11 @@ class Lines(Guarded):
             was_sent, place.state = place.state == PlaceState.SENT, PlaceState.GONE
             if was_sent and not has_passed:
                 self._recall_others(place)
-            for line in place.path if has_passed else ():
-                line.flow(place.fates is not None)
-                if entry := line.through.pop(place, None):
-                    line.turn = max(line.turn, entry.turn)
+            if has_passed:
+                for line in place.path:
+                    line.flow(place.fates is not None)
+                    if entry := line.through.pop(place, None):
+                        line.turn = max(line.turn, entry.turn)
             self._retreat(place, 0)
 
     def fail(self, place: Place, fate: Hashable, error: StoreUnavailable) -> None:
@@ -135,9 +137,10 @@ class Lines(Guarded):
         with self.lock:
             for key, lanes in list(table.items()):
                 self.wake(table, key)
-                for line in lanes.values() if everyone else ():
-                    for place in line.members:
-                        place.sleeper.wake()
+                if everyone:
+                    for line in lanes.values():
+                        for place in line.members:
+                            place.sleeper.wake()
 
     def count(self, table: LinesByKey, key: Hashable, own_only: bool = False) -> int:
         """Count a key's waiting callers, with those of the limiters within it or without."""

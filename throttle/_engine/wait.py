@@ -112,8 +112,9 @@ class Wait:
             lines.hear_from(blocked_loop or place.sleeper.loop)
         if lines.mixed:
             watch_mixed_lines()
-        for level in self.call.levels if place.fates is not None else ():
-            level.home.accounts.unwatch(level.key, place.sleeper)
+        if place.fates is not None:
+            for level in self.call.levels:
+                level.home.accounts.unwatch(level.key, place.sleeper)
 
     def _join(self, blocked_loop: object) -> None:
         lines.join(self.place, blocked_loop)

@@ -76,10 +76,11 @@ class Log:
     def due(self, at: float, cost: float, others: float) -> float:
         """Return when `cost` fits beside what `others` wait for."""
         excess = self.total(at) + min(cost + others, self.size) - self.size
-        for time, amount in zip(self.times, self.amounts, strict=True) if excess > 0 else ():
-            at, excess = time + self.span, excess - amount
-            if excess <= 0:
-                break
+        if excess > 0:
+            for time, amount in zip(self.times, self.amounts, strict=True):
+                at, excess = time + self.span, excess - amount
+                if excess <= 0:
+                    break
         return at
 
     def spend(self, at: float, cost: float) -> None:

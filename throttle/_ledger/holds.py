@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from .._model.charges import Rate
 from .._model.timers import Timer, Timers
 
 
+@dataclass(slots=True, eq=False)
 class Held:
     """What all holds have of one rate, and how much of that belongs to running calls."""
 
-    __slots__ = ("rate", "total", "running")
-
-    def __init__(self, rate: Rate, total: int = 0, running: int = 0) -> None:
-        self.rate = rate
-        self.total = total
-        self.running = running
+    rate: Rate
+    total: int = 0
+    running: int = 0
 
 
 class Holds:

@@ -9,6 +9,7 @@ The ticket of a call in a lane is nothing to the calls outside that lane.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from .._model.checks import SECOND
 from .._model.operations import Blocker, Refusal, Role, Take
@@ -18,28 +19,17 @@ LONGEST_BLIND_WAIT = 3 * SECOND  # between the asks of a caller whose wait has n
 LANE = ""  # among a ticket's costs: the lane that it waits in
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
     """One process's claim to go next."""
 
-    __slots__ = ("call_id", "priority", "arrival", "costs", "slots", "expires", "is_alerted")
-
-    def __init__(
-        self,
-        call_id: int,
-        priority: int,
-        arrival: int,
-        costs: Mapping[str, int],
-        slots: int,
-        expires: int,
-        is_alerted: bool = False,
-    ) -> None:
-        self.call_id = call_id
-        self.priority = priority
-        self.arrival = arrival
-        self.costs = costs
-        self.slots = slots
-        self.expires = expires
-        self.is_alerted = is_alerted
+    call_id: int
+    priority: int
+    arrival: int
+    costs: Mapping[str, int]
+    slots: int
+    expires: int
+    is_alerted: bool = False
 
     def concerns(self, take: Take) -> bool:
         """Say whether `take` wants what this ticket waits for."""

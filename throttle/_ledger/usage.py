@@ -66,18 +66,24 @@ class Usage:
         if self.counted is not charges.in_use and not (looks_only or charges.exempt):
             self._follow_rules(charges, now)
         longest, blamed, worst, payers = 0, None, Blocker.TIME, charges.mains
-        for rule, main, burst, amount in () if charges.exempt else charges.items:
-            others = ahead.get(rule.unit, 0) if ahead else 0
-            wait = self._wait(main, take, now, amount, others, looks_only)
-            if wait is _NO_WAIT:
-                continue
-            if burst and amount:  # A cost of 0 always fits a burst, and must not slip past debt.
-                burst_wait = self._wait(burst, take, now, amount, others, looks_only)
-                if burst_wait < wait:
-                    wait, payers = burst_wait, [burst if each is main else each for each in payers]
-            if wait[0] > longest:
-                longest, blamed = wait[0], rule
-            worst = max(worst, wait[1])
+        if not (charges.exempt):
+            for rule, main, burst, amount in charges.items:
+                others = ahead.get(rule.unit, 0) if ahead else 0
+                wait = self._wait(main, take, now, amount, others, looks_only)
+                if wait is _NO_WAIT:
+                    continue
+                if (
+                    burst and amount
+                ):  # A cost of 0 always fits a burst, and must not slip past debt.
+                    burst_wait = self._wait(burst, take, now, amount, others, looks_only)
+                    if burst_wait < wait:
+                        wait, payers = (
+                            burst_wait,
+                            [burst if each is main else each for each in payers],
+                        )
+                if wait[0] > longest:
+                    longest, blamed = wait[0], rule
+                worst = max(worst, wait[1])
         return Refusal(longest, blamed, worst) if longest or worst else payers
 
     def spend(self, take: Take, payers: Sequence[Rate], now: int) -> int:
@@ -227,9 +233,10 @@ class Usage:
         calls = max(
             (self._recent(other, rate.window, now) for other in alike), key=_size, default=[]
         )
-        for burst in self.meters.values() if alike else ():
-            if burst.rate.is_burst and burst.rate.unit == rate.unit:
-                calls += self._recent(burst.rate, rate.window, now)
+        if alike:
+            for burst in self.meters.values():
+                if burst.rate.is_burst and burst.rate.unit == rate.unit:
+                    calls += self._recent(burst.rate, rate.window, now)
         meter = None
         for at, amount in sorted(calls):
             at = now if rate.calendar else at
@@ -275,11 +282,12 @@ class Usage:
         meter, at = meter.scratch(now) if meter else None, now
         if held.running:
             meter, need = self._charged(meter, rate, now, held.running), need - held.running
-        for ends, _, _, (is_running, amounts) in holds.timers if need > rate.size else ():
-            if not is_running and (part := amounts.get(rate.id)):
-                meter, need, at = self._charged(meter, rate, ends, part), need - part, ends
-                if need <= rate.size:
-                    break
+        if need > rate.size:
+            for ends, _, _, (is_running, amounts) in holds.timers:
+                if not is_running and (part := amounts.get(rate.id)):
+                    meter, need, at = self._charged(meter, rate, ends, part), need - part, ends
+                    if need <= rate.size:
+                        break
         wait = at - now + (meter.wait(rate, at, min(need, rate.size)) if meter else 0)
         return min(wait, MAX_WAIT), Blocker.RUNNING_CALLS if held.running else Blocker.TIME
 

@@ -1,6 +1,6 @@
 """What goes to a store and what comes back. Times are microseconds.
 
-These are values: nothing changes one. They are plain classes because those are quickest to make.
+These are values: nothing changes one. They are not frozen, which would make them slow to build.
 """
 
 from __future__ import annotations
@@ -47,24 +47,15 @@ class Ending(IntEnum):
     CANCELLED = 3  # It never began.
 
 
+@dataclass(slots=True, eq=False)
 class Standing:
     """A call's place among others. `ahead` has the costs that it must leave room for."""
 
-    __slots__ = ("role", "priority", "waited", "ahead", "slots_ahead")
-
-    def __init__(
-        self,
-        role: Role = Role.PASSES_BY,
-        priority: int = 0,
-        waited: int = 0,
-        ahead: Mapping[str, int] | None = None,
-        slots_ahead: int = 0,
-    ) -> None:
-        self.role = role
-        self.priority = priority
-        self.waited = waited
-        self.ahead = ahead
-        self.slots_ahead = slots_ahead
+    role: Role = Role.PASSES_BY
+    priority: int = 0
+    waited: int = 0
+    ahead: Mapping[str, int] | None = None
+    slots_ahead: int = 0
 
 
 PASSING_BY = Standing()
@@ -160,6 +151,7 @@ class Refusal:
         return (max(self.wait, self.hint, MIN_HINT) if self.blocker else self.wait) / SECOND
 
 
+@dataclass(slots=True, eq=False)
 class Receipt:
     """A yes: which rate paid for each rule, and when the charge lands.
 
@@ -167,21 +159,11 @@ class Receipt:
     that the store was down.
     """
 
-    __slots__ = ("payers", "stamp", "epoch", "learning", "from_stand_in")
-
-    def __init__(
-        self,
-        payers: Sequence[Rate] = (),
-        stamp: int = 0,
-        epoch: int = 0,
-        learning: Any = None,
-        from_stand_in: bool = False,
-    ) -> None:
-        self.payers = payers
-        self.stamp = stamp
-        self.epoch = epoch
-        self.learning = learning
-        self.from_stand_in = from_stand_in
+    payers: Sequence[Rate] = ()
+    stamp: int = 0
+    epoch: int = 0
+    learning: Any = None
+    from_stand_in: bool = False
 
 
 PAID = Receipt()  # The yes to a call with no end.
@@ -191,31 +173,22 @@ ADMITTED = Receipt()  # The yes to one whose end will have nothing to correct.
 Verdict = Receipt | Refusal | None
 
 
+@dataclass(slots=True, eq=False)
 class Finish:
     """Correct a call's cost, record how far it has come, and free a slot unless `slot_id` is 0.
 
     It gives when the call's charge lands, and whether the slot was still there.
     """
 
-    __slots__ = ("call_id", "receipt", "ending", "slot_id", "changes", "learning")
-
-    def __init__(
-        self,
-        call_id: int,
-        receipt: Receipt,
-        ending: Ending,
-        slot_id: int = 0,
-        changes: Sequence[tuple[Rate, int]] = (),
-        learning: Any = None,
-    ) -> None:
-        self.call_id = call_id
-        self.receipt = receipt
-        self.ending = ending
-        self.slot_id = slot_id
-        self.changes = changes
-        self.learning = learning
+    call_id: int
+    receipt: Receipt
+    ending: Ending
+    slot_id: int = 0
+    changes: Sequence[tuple[Rate, int]] = ()
+    learning: Any = None
 
 
+@dataclass(slots=True, eq=False)
 class Renew:
     """Start a slot's lease afresh, or else, given a `hold`, the call's hold.
 
@@ -223,25 +196,20 @@ class Renew:
     by another, so it may be lost.
     """
 
-    __slots__ = ("call_id", "hold", "is_routine")
-
-    def __init__(self, call_id: int, hold: int | None, is_routine: bool = False) -> None:
-        self.call_id = call_id
-        self.hold = hold
-        self.is_routine = is_routine
+    call_id: int
+    hold: int | None
+    is_routine: bool = False
 
 
+@dataclass(slots=True, eq=False)
 class Peek:
     """Say what `take` would be told, and what is left, changing nothing. It gives a `Snapshot`.
 
     Given `calls`, that also has the time for which learned limits would hold up so many.
     """
 
-    __slots__ = ("take", "calls")
-
-    def __init__(self, take: Take, calls: int = 0) -> None:
-        self.take = take
-        self.calls = calls
+    take: Take
+    calls: int = 0
 
 
 @dataclass(slots=True)
@@ -260,23 +228,19 @@ class Snapshot:
     learned_wait: int | None = None
 
 
+@dataclass(slots=True, eq=False)
 class Pause:
     """Refuse every call for `length`, unless paused for longer. None ends the pause."""
 
-    __slots__ = ("length", "reason")
-
-    def __init__(self, length: int | None, reason: str = "") -> None:
-        self.length = length
-        self.reason = reason
+    length: int | None
+    reason: str = ""
 
 
+@dataclass(slots=True, eq=False)
 class Reset:
     """Forget usage, holds, the pause and what was learned. Slots stay, unless it `frees_slots`."""
 
-    __slots__ = ("frees_slots",)
-
-    def __init__(self, frees_slots: bool = False) -> None:
-        self.frees_slots = frees_slots
+    frees_slots: bool = False
 
 
 Notes = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts

@@ -101,10 +101,11 @@ class MemoryAccounts(Accounts, Guarded):
 
     def after_fork(self) -> None:
         # The parent's calls will not end here, so their slots and holds would never come free.
-        for _, record in self._records if self._has_accounts else ():
-            if isinstance(record, Account):
-                record.slots = None
-                record.land_endless_holds(self._timeline.now())
+        if self._has_accounts:
+            for _, record in self._records:
+                if isinstance(record, Account):
+                    record.slots = None
+                    record.land_endless_holds(self._timeline.now())
 
     def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
         # The benchmark's targets need the tenth that each of two tricks here saves: the lock is
@@ -196,10 +197,11 @@ class MemoryAccounts(Accounts, Guarded):
     def reset_all(self) -> None:
         with self.lock:
             old, self._records = self._records, Generations()
-            for key, record in old if self._has_accounts else ():
-                if isinstance(record, Account) and record.slots and record.slots.count:
-                    record.reset()
-                    self._records.recent[key] = record
+            if self._has_accounts:
+                for key, record in old:
+                    if isinstance(record, Account) and record.slots and record.slots.count:
+                        record.reset()
+                        self._records.recent[key] = record
 
     def _find(self, key: Hashable) -> Kept | None:
         record = self._records.recent.get(key)

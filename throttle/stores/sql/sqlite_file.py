@@ -70,8 +70,9 @@ def prepare(connection: sqlite3.Connection, path: str, may_create: bool) -> None
                 for suffix in ("-wal", "-shm"):
                     with suppress(FileNotFoundError):
                         os.remove(path + suffix)
-            for statement in SCHEMA if version != _VERSION else ():
-                connection.execute(_spelt(statement))
+            if version != _VERSION:
+                for statement in SCHEMA:
+                    connection.execute(_spelt(statement))
             if version == 1:
                 _migrate(connection)
             connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
