@@ -22,7 +22,13 @@ from support import (
     until,
     wait_until,
 )
-from throttle import RateLimiter, RateLimitExceeded, Rule, limiter_of, rate_limited
+from throttle import (
+    RateLimiter,
+    RateLimitExceeded,
+    Rule,
+    limiter_of,
+    rate_limited,
+)
 
 
 def spent(*rule, **options):
@@ -336,3 +342,25 @@ def test_cancel_waiting_sends_threads_and_tasks_home_and_no_later_caller(make):
     later = queue_up(parent, passes, parent)
     parent.reset(None)
     assert later.result(timeout=5)
+
+
+def test_a_stopped_loop_is_still_watched_after_the_first_behind_it_has_left():
+    limiter, stopped = RateLimiter(1, 3600), asyncio.new_event_loop()
+    limiter.request()
+    head = stopped.create_task(passes_async(limiter))
+    stopped.run_until_complete(asyncio.sleep(0))
+
+    async def main():
+        first, second = (asyncio.create_task(passes_async(limiter)) for _ in range(2))
+        await until(lambda: limiter.status().waiting == 3)
+        first.cancel()
+        await asyncio.wait([first])
+        limiter.reset(None)
+        return await asyncio.wait_for(second, 5)
+
+    try:
+        assert asyncio.run(main())
+    finally:
+        limiter.reset(None)
+        stopped.run_until_complete(head)
+        stopped.close()

@@ -10,7 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import Boom, ManualClock, in_thread, passes, passes_async, until
-from throttle import RateLimiter, RateLimitExceeded, Rule, limiter_of, rate_limited
+from throttle import (
+    RateLimiter,
+    RateLimitExceeded,
+    Rule,
+    limiter_of,
+    rate_limited,
+)
 
 
 def test_no_more_than_max_in_flight_run_at_once(make):
@@ -216,3 +222,10 @@ def test_ctrl_c_at_any_step_of_a_call_leaves_nothing_behind(clock):
         assert passes(limiter, mode="raise", cost=2), step
         assert (limiter.status().in_flight, limiter.status().waiting) == (0, 0), step
     assert step > 50
+
+
+def test_a_thread_that_has_the_callers_context_is_not_nested_in_it():
+    limiter = RateLimiter(max_in_flight=1)
+    with limiter.permit():
+        other = in_thread(contextvars.copy_context().run, passes, limiter, mode="raise")
+        assert isinstance(other.exception(), RateLimitExceeded)

@@ -6,13 +6,29 @@ import itertools
 import signal
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from relay import Relay
 from servers import RedisServer, free_port
-from support import in_thread, passes, passes_async, processes, until, wait_until
-from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
+from support import (
+    in_thread,
+    passes,
+    passes_async,
+    processes,
+    remaining,
+    until,
+    wait_until,
+)
+from throttle import (
+    RateLimiter,
+    RateLimitExceeded,
+    Registry,
+    StoreUnavailable,
+    rate_limited,
+)
+from throttle.stores import RedisStore, letters
 
 LEASES = itertools.count(600)  # Equal stores would remember an earlier test's outage.
 
@@ -285,3 +301,52 @@ def test_the_outbox_is_bounded(own_redis, caplog):
     wait_until(lambda: "dropped" in caplog.text)
     own_redis.start()
     wait_until(lambda: own_redis.client.dbsize() == 20_000, timeout=60)
+
+
+def test_after_a_failover_it_leaves_the_old_primary(own_redis, tmp_path, name):
+    with RedisServer(tmp_path) as new, Relay(own_redis.port) as address:
+        limiter = RateLimiter(99, 3600, name=name, store=own_redis.store(address.port))
+        assert limiter.request()
+        own_redis.client.replicaof("127.0.0.1", new.port)
+        address.target = new.port
+        assert all(limiter.request() for _ in range(5))
+        assert len(new.accounts()) == 1
+
+
+def test_a_refund_that_the_store_may_have_forgotten_is_not_sent_again(own_redis, name, monkeypatch):
+    with Relay(own_redis.port) as relay:
+        limiter = RateLimiter(100, 3600, name=name, store=own_redis.store(relay.port, timeout=0.3))
+        monkeypatch.setattr(letters, "MEMORY", 0)
+        with limiter.permit(cost=50) as permit:
+            relay.swallows = 10**6
+            permit.settle(10)
+            relay.swallows = 0
+        time.sleep(1.5)  # for the outbox to try again
+        assert remaining(limiter) == [50]
+
+
+def test_an_order_whose_caller_is_cancelled_is_still_delivered(own_redis, name):
+    async def main(limiter):
+        ahead = [asyncio.ensure_future(limiter.request_async(n)) for n in range(5000)]
+        pausing = asyncio.ensure_future(limiter.pause_async("key", 600))
+        await asyncio.sleep(0)
+        pausing.cancel()
+        await asyncio.gather(*ahead)
+
+    with Relay(own_redis.port, 0.05) as relay:
+        limiter = RateLimiter(1, 60, name=name, store=own_redis.store(relay.port, timeout=10))
+        asyncio.run(main(limiter))
+        wait_until(lambda: limiter.status("key").paused_for > 500)
+
+
+def test_one_caller_tries_a_store_that_was_down_for_all(own_redis):
+    registry, kinds = Registry(), []
+    store = RedisStore(own_redis.url, timeout=0.2)
+    limiter = registry.add(RateLimiter(5, 60, name="api", store=store, on_store_error="allow"))
+    registry.subscribe(lambda event: kinds.append(event.kind))
+    assert limiter.status()
+    with own_redis.hung(), ThreadPoolExecutor(10) as pool:
+        assert limiter.status()
+        time.sleep(1.1)
+        assert all(pool.map(limiter.status, range(10)))
+    assert kinds.count("store_error") == 2

@@ -6,13 +6,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
+import psycopg_pool
 import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
+from distant import round_trips_of_a_batch
 from relay import Relay
 from servers import pgbouncer
-from support import in_forked_child, in_thread, passes, passes_async, processes, wait_until
+from support import (
+    in_forked_child,
+    in_thread,
+    passes,
+    passes_async,
+    processes,
+    remaining,
+    until,
+    wait_until,
+)
 from throttle import LimiterRuleInvalidError, RateLimiter, StoreUnavailable
 from throttle.stores import PostgresStore
 
@@ -257,3 +268,62 @@ def test_options(postgres_server):
             postgres_server.store(table=bad)
     with psycopg.connect(postgres_server.url) as connection, pytest.raises(TypeError, match="Pool"):
         PostgresStore(connection)
+
+
+@pytest.mark.slow
+def test_a_batch_takes_few_round_trips_however_many_keys_and_timers(postgres_server):
+    with Relay(postgres_server.port, 0.015) as relay:
+        assert 2 <= round_trips_of_a_batch(postgres_server, relay) <= 6
+
+
+@pytest.mark.slow
+def test_a_busy_limiter_does_not_make_a_distant_store_look_down(postgres_server, name):
+    async def main(busy, spent):
+        release, started = asyncio.Event(), []
+
+        async def call(key):
+            async with busy.permit(key, hold=60):
+                started.append(key)
+                await release.wait()
+
+        calls = asyncio.gather(*map(call, [*range(100)] * 10))
+        asyncio.ensure_future(until(lambda: len(started) == 1000, 60)).add_done_callback(
+            lambda _: release.set()
+        )
+        passed = 0
+        while not calls.done():
+            passed += bool(await spent.request_async())
+        return passed
+
+    with Relay(postgres_server.port, 0.015) as relay, postgres_server.store(relay.port) as store:
+        busy = RateLimiter(100, 60, max_in_flight=10, name=name, store=store)
+        spent = RateLimiter(1, 3600, name=f"{name}-spent", store=store, on_store_error="allow")
+        assert spent.request()
+        assert asyncio.run(main(busy, spent)) == 0
+
+
+def test_a_pools_settings_hold_after_a_fork(postgres_server, name):
+    schema = name.replace("-", "_")
+    postgres_server.query(f"CREATE SCHEMA {schema}")
+
+    def configure(connection):
+        connection.execute(f"SET search_path = {schema}")
+        connection.commit()
+
+    options = {"configure": configure, "kwargs": dict, "min_size": 1, "open": True}
+    with psycopg_pool.ConnectionPool(lambda: postgres_server.url, **options) as pool:
+        limiter = RateLimiter(2, 3600, name=name, store=PostgresStore(pool))
+        assert limiter.request()
+        assert in_forked_child(lambda: [limiter.allow(None) for _ in range(2)] == [True, False])()
+        assert not limiter.request()
+
+
+def test_a_commit_whose_answer_is_lost_is_not_made_again(postgres_server, name):
+    with Relay(postgres_server.port, mark=b"COMMIT\0") as relay:
+        limiter = RateLimiter(10, 3600, name=name, store=postgres_server.store(relay.port))
+        assert limiter.request()
+        time.sleep(0.2)  # for the limiter's record to be written
+        relay.drops = 1
+        with pytest.raises(StoreUnavailable):
+            limiter.request(cost=3)
+        assert remaining(limiter) == [6]

@@ -14,8 +14,22 @@ from redis.retry import Retry
 
 from relay import Relay
 from servers import RedisServer, free_port, program, redis_cluster
-from support import ROOT, Boom, in_thread, passes, passes_async, run, run_python, wait_until
-from throttle import RateLimiter, Rule, StoreUnavailable
+from support import (
+    ROOT,
+    Boom,
+    in_thread,
+    passes,
+    passes_async,
+    run,
+    run_python,
+    wait_until,
+)
+from throttle import (
+    RateLimiter,
+    Rule,
+    StoreUnavailable,
+    ThrottleError,
+)
 from throttle.stores import RedisStore
 
 DAY = 86_400
@@ -395,3 +409,32 @@ def test_the_documented_acl_is_enough(own_redis):
     limiter.reset_all()
     assert limiter.remaining_requests() == 99
     assert {denied["object"] for denied in own_redis.client.acl_log()} <= {"client|setinfo"}
+
+
+def test_a_cluster_behind_a_plain_url_is_named(tmp_path):
+    with redis_cluster(tmp_path) as nodes:
+        parent = RateLimiter(9, 1, name="parent", store=nodes[0].url)
+        child = RateLimiter(9, 1, name="child", store=nodes[0].url, within=parent)
+        with pytest.raises(ThrottleError, match=r"\+cluster"):
+            child.request("key")
+
+
+def test_fakeredis_is_named_and_so_is_what_to_use():
+    fakeredis = pytest.importorskip("fakeredis")
+    with pytest.raises(ThrottleError, match=r"fakeredis.*frozen_time.*memory://"):
+        RateLimiter(1, 1, name="api", store=RedisStore(fakeredis.FakeRedis())).request()
+
+
+def test_a_request_that_arrives_after_later_ones_is_ignored(redis_server, name):
+    with (
+        Relay(redis_server.port) as relay,
+        redis.Redis("127.0.0.1", relay.port, retry=Retry(NoBackoff(), 0)) as client,
+    ):
+        limiter = RateLimiter(100, 3600, name=name, store=RedisStore(client))
+        assert limiter.request()
+        relay.withholds = 1
+        with pytest.raises(StoreUnavailable):
+            limiter.request(cost=50)
+        assert all(limiter.request() for _ in range(19))
+        relay.release()
+        assert limiter.remaining_requests() == 80

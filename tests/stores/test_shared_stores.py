@@ -19,13 +19,19 @@ from support import (
     passes,
     passes_async,
     processes,
+    remaining,
     run_python,
     start_python,
     store_at,
     until,
     wait_until,
 )
-from throttle import RateLimiter, RateLimitExceeded, Rule, rate_limited
+from throttle import (
+    RateLimiter,
+    RateLimitExceeded,
+    Rule,
+    rate_limited,
+)
 
 
 @pytest.mark.slow
@@ -347,3 +353,78 @@ def test_many_holds_and_slots_come_and_go_in_any_order(shared_store, name, clock
         permit.__exit__(None, None, None)
     assert (limiter.status().in_flight, limiter.retry_after(cost=60)) == (0, 9)
     assert limiter.status().rules[0].reset_after == 11
+
+
+@pytest.fixture
+def least_store(shared_store, request):
+    """The store, for a user who has only the rights that the manual lists."""
+    if shared_store.startswith("redis"):
+        server = request.getfixturevalue("own_redis")
+        rights = "+evalsha +eval +time +hget +hset +hdel +pexpire +unlink +sadd +spop +scan"
+        server.client.execute_command(f"ACL SETUSER least on >secret ~throttle:* {rights}")
+        return server.url.replace("//", "//least:secret@")
+    if shared_store.startswith("postgres"):
+        server = request.getfixturevalue("postgres_server")
+        assert RateLimiter(1, 1, name="makes the tables", store=server.url).status()
+        server.query("CREATE ROLE least LOGIN")
+        server.query("GRANT SELECT, INSERT, UPDATE, DELETE ON throttle, throttle_parts TO least")
+        return server.url_at(server.port, "least")
+    return shared_store
+
+
+def test_no_more_rights_are_needed(least_store, name):
+    limiter = RateLimiter(
+        10, 3600, max_in_flight=2, learn=True, name=name, store=least_store, label=str
+    )
+    with limiter.permit("k", cost=3, hold=600) as permit:
+        permit.settle(2)
+        assert limiter.status("k").in_flight == 1
+    limiter.pause("paused", 600)
+    limiter.override("5/hour")
+    assert (remaining(limiter, "k"), limiter.status("paused").paused_for > 500) == ([3, 8], True)
+    limiter.reset_all()
+    assert remaining(limiter, "k") == [5, 10]
+
+
+def test_a_decorated_coroutine_never_does_store_io_on_its_loop(shared_store, name):
+    readers = []
+
+    def clock():
+        readers.append(threading.current_thread())
+        return 0
+
+    @rate_limited(9, 60, name=name, store=shared_store, clock=clock)
+    async def call():
+        return True
+
+    assert all(asyncio.run(call()) for _ in range(3))
+    assert len(readers) >= 3  # The limiter's record is timed by it too.
+    assert threading.current_thread() not in readers
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_leaves_its_parents_block_frees_nothing(shared_store, name):
+    limiter = RateLimiter(max_in_flight=1, name=name, store=shared_store)
+    with limiter.permit() as permit:
+        assert in_forked_child(lambda: permit.__exit__(None, None, None) is None)()
+        assert limiter.status().in_flight == 1
+
+
+def test_a_tasks_ending_does_not_overtake_its_own_refund(shared_store, name):
+    lags = []
+
+    def clock():
+        if lags and threading.current_thread() is not threading.main_thread():
+            time.sleep(lags.pop())
+        return 0
+
+    limiter = RateLimiter(10, 60, name=name, store=shared_store, clock=clock)
+
+    async def main():
+        async with limiter.permit(cost=8, hold=5) as permit:
+            lags.append(0.1)
+            permit.settle(2)
+            await until(lambda: not lags)
+
+    asyncio.run(main())
+    assert limiter.remaining_requests() == 8

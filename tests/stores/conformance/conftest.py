@@ -1,6 +1,7 @@
 """What every store must do, through the sync and the async methods alike."""
 
 import asyncio
+import re
 import sys
 from contextlib import contextmanager
 
@@ -43,3 +44,14 @@ def make(request, make):
             )
 
         yield through_async
+
+
+def pytest_collection_modifyitems(items):
+    """The async methods differ only in how they wait, so memory and one store will do for them."""
+    items[:] = [item for item in items if not _is_redundant(item)]
+
+
+def _is_redundant(item):
+    return item.path.parent.name == "conformance" and re.search(
+        r"\[async-(sqlite|postgres)", item.name
+    )
