@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -41,6 +42,7 @@ def test_rules_that_are_lifted_go_on_counting(make, clock):
     for _ in range(2):
         assert count_allowed(limiter, 9) == 8
         clock.advance(1)
+    assert limiter.rules == (Rule(10, 86_400),)
     assert limiter.request().rule == Rule(10, 86_400)
 
 
@@ -100,8 +102,9 @@ def test_an_override_that_an_earlier_release_stored_goes_on_replacing(tmp_path):
         return RateLimiter("1/h", name="api", store=f"sqlite:///{path}")
 
     limiter(tmp_path / "new.db").override("3/h")
-    with sqlite3.connect(tmp_path / "old.db") as old:
-        sqlite3.connect(tmp_path / "new.db").backup(old)
+    old, new = (sqlite3.connect(tmp_path / each) for each in ("old.db", "new.db"))
+    with closing(old), closing(new), old:
+        new.backup(old)
         state = json.loads(old.execute("SELECT state FROM throttle").fetchone()[0])
         note = state["notes"]["override"]
         note[0] = json.dumps({"rules": json.loads(note[0])["rules"], "reason": ""})

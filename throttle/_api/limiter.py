@@ -122,6 +122,7 @@ class RateLimiter:
     @property
     def rules(self) -> tuple[Rule, ...]:
         """The rules in force, of all tiers. Those of a parent or from `rules_of` are left out."""
+        self._core.accounts.record.drop_ended()
         return self._core.policy.rules
 
     @property

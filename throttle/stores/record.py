@@ -118,17 +118,18 @@ class Record:
             settings[field] = old if old and is_shorter else Setting.read(text, until)
         self._adopt(settings)
 
+    def drop_ended(self) -> None:
+        """Forget the settings that have run out."""
+        if self.settings and self._first_end <= (now := self.now()):
+            self._adopt({field: each for field, each in self.settings.items() if each.until > now})
+
     def refusal(self) -> Refusal | None:
         """Drop the settings that have run out, and return the pause."""
-        if not self.settings:
+        self.drop_ended()
+        if (pause := self.settings.get(PAUSE)) is None:
             return None
-        now = self.now()
-        if self._first_end <= now:
-            self._adopt({field: each for field, each in self.settings.items() if each.until > now})
-        pause = self.settings.get(PAUSE)
-        return pause and Refusal(
-            pause.until - now, None, Blocker.TIME, 0, causes.PAUSE, pause.reason
-        )
+        wait = max(1, pause.until - self.now())
+        return Refusal(wait, None, Blocker.TIME, 0, causes.PAUSE, pause.reason)
 
     def override_ends_in(self) -> int:
         """Return the time for which a wait under today's rules can be relied on."""
