@@ -78,3 +78,11 @@ def test_botocore_signs_after_the_wait_and_a_presigned_url_is_free(serve, thrott
         [client.list_tables() for _ in "12"]
     first, second = (datetime.fromisoformat(each.headers["X-Amz-Date"]) for each in server.requests)
     assert ((second - first).seconds, throttle_time.elapsed) == (1800, 1800)
+
+
+def test_an_attempt_lasts_until_its_reply_which_is_read(serve):
+    limiter, seen = RateLimiter(learn=True, max_in_flight=5), []
+    server = serve(lambda request: seen.append(limiter.status().in_flight) or Reply(body=b"{}"))
+    with contextlib.closing(for_botocore.attach(dynamodb(server), limiter, key=None)) as client:
+        client.list_tables()
+    assert (seen, limiter.status().learned.summary) == ([1], "no limit seen")

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import http.client
 import io
 import json
 import urllib.request
+from contextlib import closing
 
 import aiohttp
 import httpx
@@ -283,3 +285,17 @@ def test_the_sdks_default_client_keeps_its_settings(serve):
     http = for_httpx2.attach(openai.DefaultHttpxClient())
     with openai.OpenAI(base_url=server.url, api_key="dummy", http_client=http) as sdk:
         assert sdk.models.list().data == []
+
+
+def test_a_connection_that_has_been_used_does_not_stop_a_repeat(serve):
+    server = serve([Reply(), Reply(429, {"Retry-After": "0.01"}), Reply()])
+
+    @rate_limited(learn=True, mode="block", retries=1)
+    def get(connection):
+        connection.request("GET", "/")
+        response = connection.getresponse()
+        response.read()
+        return response
+
+    with closing(http.client.HTTPConnection("127.0.0.1", server.server_port)) as connection:
+        assert [get(connection).status for _ in range(2)] == [200, 200]

@@ -10,6 +10,7 @@ seeds = pytest.mark.parametrize("seed", range(4))
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # Its forty trials take minutes on a busy machine.
 def test_on_mixed_demand_it_is_nearly_as_fast_as_can_be_and_seldom_refused():
     result = summary([judge(Trial.draw(seed))[0] for seed in range(40)])
     assert result.speed >= 0.88

@@ -164,6 +164,8 @@ def _wraps_a_stream(value: object, attributes: list[object]) -> bool:
 
 
 def _is_readable(stream: Any) -> bool:
+    if hasattr(type(stream), "isclosed") and stream.isclosed():  # http.client's last response
+        return False
     try:
         return bool(stream.readable() or not stream.writable())
     except ValueError:  # It is closed.

@@ -123,6 +123,7 @@ class Inference:
     empty_at: float = 0.0  # the latest time at which the vendor is known to have had no room
     passed_pace: float = 0.0  # that the test which dropped the last limit had reached
     silence: float = 0.0  # that ended the latest stop
+    was_crowd: bool = False  # whether it refused several calls
     disproved: float = 0.0  # the same, if a test has since shown that it said nothing of the rate
 
     def expectation(self, stop: Stop | None, at: float) -> tuple[float, ...]:
@@ -151,7 +152,7 @@ class Inference:
         if test.passed - limit.model.rate * (seen.at - test.began) <= saved:
             return None
         self.passed_pace = min(test.pace, seen.history.count(seen.at - 1))
-        self.disproved = 0.0 if limit.is_confirmed else self.silence
+        self.disproved = self.silence if self.was_crowd and not limit.is_confirmed else 0.0
         self.limit, self.refusals = None, Refusals(failures=refusals.failures, burst=refusals.burst)
         return test
 
@@ -170,7 +171,8 @@ class Inference:
             return False
         is_as_long = self.silence > tuning.SLOT_WAIT and abs(self.disproved - self.silence) < 1 / 2
         # Strays may all ask for one wait too, but they do not come in crowds.
-        if is_as_long and (old.penalty if old else stop.refused > tuning.DOUBTFUL_RUN):
+        self.was_crowd = stop.refused > tuning.DOUBTFUL_RUN
+        if is_as_long and (old is None or old.penalty):
             self.limit, self.empty_at = _after_penalty(old, evidence, self.silence), stop.ended
             return bool(tested)
         if old and old.is_confirmed and evidence.closed_for > 2 * old.model.longest_stop + 1:

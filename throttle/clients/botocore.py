@@ -19,6 +19,7 @@ __all__ = ["attach"]
 
 _Client = TypeVar("_Client")
 _LOWEST_VERSION = "1.35.0"
+_GUARD = "throttle_attempt"  # in a request's context
 _KEPT = "throttle_features"  # in a call's context
 _LONGEST_NAME = 1024
 _MODEL = re.compile(r"/model/([^/]+)/")  # of Bedrock
@@ -60,6 +61,10 @@ def attach(
     return client
 
 
+class _Guard:
+    """Something whose end can be watched for, which a dict's cannot."""
+
+
 class _Hooks:
     def __init__(self, limits: Limits, credentials: Any) -> None:
         self._limits = limits
@@ -71,7 +76,9 @@ class _Hooks:
             unsigned.abandon(may_wait=True)
         prepared = request.prepare()
         call = self._limits.call_for(prepared, lambda: self._route_for(request, event_name))
-        weakref.finalize(request, call.abandon)  # An interrupt or a bad reply skips the other hook.
+        # An interrupt or a bad reply skips the other hook. The context lasts as long as the call.
+        request.context[_GUARD] = guard = _Guard()
+        weakref.finalize(guard, call.abandon)
         try:
             call.start()
         except BaseException:
