@@ -1,6 +1,7 @@
 """However a call ends, its ending arrives, and nobody else suffers for it."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import gc
 import random
@@ -250,8 +251,12 @@ class Play:
 def test_through_every_transition_no_limit_is_exceeded_and_nothing_is_left(store, name, seed):
     play = Play(store, name)
     with stumbling_threads():
-        for caller in [in_thread(play.caller, 10 * seed + n) for n in range(6)]:
-            caller.result(120)
+        callers = [in_thread(play.caller, 10 * seed + n) for n in range(6)]
+        for _ in range(120):
+            if not concurrent.futures.wait(callers, timeout=1).not_done:
+                break
+            gc.collect()  # A caller's own does nothing while another thread's is under way.
+        assert [caller.result(0) for caller in callers] == [None] * 6
     levels = [(play.parent, None), (play.child, 0), (play.child, 1)]
 
     def is_quiet():
