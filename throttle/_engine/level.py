@@ -69,7 +69,7 @@ class Level:
             home.check_key(key)
         self.tier: Tier = policy.tier_for(key, tier)
         self.charges: Charges = policy.resolve(self.tier, cost, query)
-        if core.needs_io and not query and home.accounts.needs_io:
+        if home.accounts.needs_io and not query:
             core.labels.note_call(home, key, self.charges.span, core.name)
         if policy.learning:
             self.learning = policy.learning.for_call(key, route, core.name)

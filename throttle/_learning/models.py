@@ -216,7 +216,7 @@ class Pace:
     rate: float
     gate: Gate
     has_rested: bool = False  # whether callers have left room unused, so that they set the pace
-    is_raised: bool = False  # above what was measured, on the strength of a test
+    is_above_measured: bool = False  # on the strength of a test
     has_slack: bool = False  # whether that has failed, since the test had only used up a burst
 
     @classmethod
@@ -314,8 +314,8 @@ def choose(old: Model | None, refusals: Refusals, evidence: Evidence, slots: Slo
         rate = max(rate, HEADROOM * min(1 / max(gap, JITTER), tried))
     pace = Pace.of(rate, burst, stop.ended)
     if isinstance(old, Pace):
-        pace.is_raised = bool(evidence.tested) and rate > evidence.measured
-        pace.has_slack = old.has_slack or (old.is_raised and not evidence.tested)
+        pace.is_above_measured = bool(evidence.tested) and rate > evidence.measured
+        pace.has_slack = old.has_slack or (old.is_above_measured and not evidence.tested)
     return pace
 
 
