@@ -57,7 +57,9 @@ def test_the_collector_may_end_a_parents_generator_while_a_childs_lock_is_held()
         sys.setswitchinterval(1e-5)
         threads = [threading.Thread(target=call) for _ in range(16)]
         [each.start() for each in threads], [each.join() for each in threads]
-        gc.collect()
+        for _ in range(2):  # A collection does nothing while one of these threads is in another.
+            gc.collect()
+            [each.join() for each in threading.enumerate() if each.name == "throttle-cleanup"]
         print(parent.status().in_flight)
     """
     assert run_python(script) == "0\n"

@@ -179,7 +179,12 @@ class Call(Admission):
 
     def abandon(self, may_wait: bool = False) -> None:
         """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
-        if self.state == CallState.OVER or put_off_if_locked(self.abandon):
+        if self.state == CallState.OVER:
+            return
+        for level in self.levels:
+            if level.slot:  # At once, or this thread's next call could share it while it is freed.
+                level.slot.is_active = False
+        if put_off_if_locked(self.abandon):
             return
         if self._wait:
             self._wait.leave()
