@@ -1,4 +1,4 @@
-"""Rate limits for sync and async functions, typed or learned, in one process or a fleet."""
+"""Rate limits for sync and async functions, configured or learned, in one process or a fleet."""
 
 from ._api.decorator import limiter_of, rate_limited
 from ._api.limiter import RateLimiter
@@ -6,11 +6,7 @@ from ._api.permit import Permit
 from ._api.registry import Registry, registry
 from ._model import pickles as _pickles
 from ._model import results as _results
-from ._model.errors import (
-    LimiterRuleInvalidError,
-    StoreUnavailable,
-    ThrottleError,
-)
+from ._model.errors import LimiterRuleInvalidError, StoreUnavailable, ThrottleError
 from ._model.events import Event
 from ._model.feedback import Feedback, Quota
 from ._model.results import Allowed, Decision, RateLimitExceeded, Rejected, Status
@@ -41,7 +37,7 @@ __all__ = [
 
 _PARTS_OF_STATUS = {"RuleStatus": _results.RuleStatus, "Learned": _results.Learned}
 
-_pickles.publish(
+_pickles.pickle_under(
     __name__,
     *[globals()[name] for name in __all__ if name not in ("Decision", "registry")],
     *_PARTS_OF_STATUS.values(),

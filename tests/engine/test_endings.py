@@ -22,14 +22,7 @@ from support import (
     stumbling_threads,
     wait_until,
 )
-from throttle import (
-    Feedback,
-    Quota,
-    RateLimiter,
-    RateLimitExceeded,
-    StoreUnavailable,
-    rate_limited,
-)
+from throttle import Feedback, Quota, RateLimiter, RateLimitExceeded, StoreUnavailable, rate_limited
 
 
 def test_the_collector_may_end_a_parents_generator_while_a_childs_lock_is_held():

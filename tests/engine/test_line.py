@@ -22,13 +22,7 @@ from support import (
     until,
     wait_until,
 )
-from throttle import (
-    RateLimiter,
-    RateLimitExceeded,
-    Rule,
-    limiter_of,
-    rate_limited,
-)
+from throttle import RateLimiter, RateLimitExceeded, Rule, limiter_of, rate_limited
 
 
 def spent(*rule, **options):

@@ -10,13 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import Boom, ManualClock, in_thread, passes, passes_async, until
-from throttle import (
-    RateLimiter,
-    RateLimitExceeded,
-    Rule,
-    limiter_of,
-    rate_limited,
-)
+from throttle import RateLimiter, RateLimitExceeded, Rule, limiter_of, rate_limited
 
 
 def test_no_more_than_max_in_flight_run_at_once(make):

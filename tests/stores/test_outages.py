@@ -12,22 +12,8 @@ import pytest
 
 from relay import Relay
 from servers import RedisServer, free_port
-from support import (
-    in_thread,
-    passes,
-    passes_async,
-    processes,
-    remaining,
-    until,
-    wait_until,
-)
-from throttle import (
-    RateLimiter,
-    RateLimitExceeded,
-    Registry,
-    StoreUnavailable,
-    rate_limited,
-)
+from support import in_thread, passes, passes_async, processes, remaining, until, wait_until
+from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
 from throttle.stores import RedisStore, letters
 
 LEASES = itertools.count(600)  # Equal stores would remember an earlier test's outage.

@@ -14,22 +14,8 @@ from redis.retry import Retry
 
 from relay import Relay
 from servers import RedisServer, free_port, program, redis_cluster
-from support import (
-    ROOT,
-    Boom,
-    in_thread,
-    passes,
-    passes_async,
-    run,
-    run_python,
-    wait_until,
-)
-from throttle import (
-    RateLimiter,
-    Rule,
-    StoreUnavailable,
-    ThrottleError,
-)
+from support import ROOT, Boom, in_thread, passes, passes_async, run, run_python, wait_until
+from throttle import RateLimiter, Rule, StoreUnavailable, ThrottleError
 from throttle.stores import RedisStore
 
 DAY = 86_400

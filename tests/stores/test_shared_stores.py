@@ -26,12 +26,7 @@ from support import (
     until,
     wait_until,
 )
-from throttle import (
-    RateLimiter,
-    RateLimitExceeded,
-    Rule,
-    rate_limited,
-)
+from throttle import RateLimiter, RateLimitExceeded, Rule, rate_limited
 
 
 @pytest.mark.slow

@@ -8,17 +8,17 @@ from copy import copy
 from typing import Any, TypeVar, cast
 
 from .._engine.labels import Label
+from .._engine.options import CallOptions, Mode
 from .._engine.policy import RulesOf, TierOf, Tiers
-from .._engine.terms import Mode, Terms
 from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Algorithm, Period, Rule, Rules
 from .._system.clock import ClockLike
 from ..stores.base import OnStoreError, Store
-from .decoration import Decoration, check_retries
+from .factory import CallFactory, check_retries
 from .limiter import RateLimiter, Within, core_of, options_of
-from .proxy import Limited, decoration_of
+from .proxy import Limited, factory_of
 from .registry import Registry, declare, knows, track
 from .registry import registry as default_registry
 from .selectors import Args, Kwargs, Parameters, Select
@@ -79,7 +79,7 @@ def rate_limited(
         tier: Selects the name of the call's tier.
 
     When there is no room:
-        mode: "raise" raises `RateLimitExceeded`; "block" waits in line.
+        mode: "raise" raises `RateLimitExceeded`; "block" waits in the queue.
         max_wait: The longest to wait before raising.
         priority: An int, or a selector of one. Higher goes first.
 
@@ -105,7 +105,7 @@ def rate_limited(
             f"@rate_limited on {label_of(max_requests)} lacks its parentheses: "
             "write @rate_limited(10, 60) for 10 calls in 60 seconds"
         )
-    terms = Terms(mode, max_wait, hold, actual_cost, pause_on, retries)
+    call_options = CallOptions(mode, max_wait, hold, actual_cost, pause_on, retries)
     home = default_registry if registry is None else registry
     if not isinstance(home, Registry):
         raise LimiterRuleInvalidError(f"registry is {registry!r}: use a throttle.Registry()")
@@ -151,14 +151,14 @@ def rate_limited(
             "route= is for a limiter that learns: pass learn=True, or use key="
         )
     if model is not None:
-        _check_fit(model, terms, fixed_cost, has_tier=tier is not None)
+        _check_fit(model, call_options, fixed_cost, has_tier=tier is not None)
 
-    def prepare(function: Function) -> tuple[Wrapper, Decoration]:
+    def prepare(function: Function) -> tuple[Wrapper, CallFactory]:
         label = label_of(function)
         parameters, kind = Parameters(function, label), kind_of(function, is_async)
-        decoration = Decoration(
+        factory = CallFactory(
             label,
-            copy(terms),
+            copy(call_options),
             (lambda *call: None) if key is None else parameters.compile(key, "key"),
             parameters.position_of(key),
             parameters.compile(cost, "cost") if fixed_cost is None else fixed_cost,
@@ -168,45 +168,45 @@ def rate_limited(
             is_keyless=key is None,
         )
         if name is not None:
-            decoration.find_limiter = _joining(decoration, home, name)
+            factory.find_limiter = _joining(factory, home, name)
             if defined := declare(home, name, model, function, keyed=key is not None):
-                decoration.bind(defined)
+                factory.bind(defined)
         elif model is not None:
             # A label is no name: functions that share one must not share a store's accounts.
             own: dict[str, Any] = options_of(model) | {"store": store and "memory://"}
-            track(home, decoration.bind(model if limiter else RateLimiter(name=label, **own)))
+            track(home, factory.bind(model if limiter else RateLimiter(name=label, **own)))
         else:
-            decoration.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)
-        return wrapper_for(function, kind, decoration), decoration
+            factory.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)
+        return wrapper_for(function, kind, factory), factory
 
-    by_method: dict[object, tuple[Wrapper, Decoration]] = {}
+    by_method: dict[object, tuple[Wrapper, CallFactory]] = {}
 
     def decorate(target: F) -> F:
         function = function_of(target)
         if method := rebound_method(function):  # Django decorates afresh at each call.
             unbound, instance = method.__func__, method.__self__
             known = by_method.get(unbound) or by_method.setdefault(unbound, prepare(unbound))
-            for_method, decoration = known
+            for_method, factory = known
 
             def wrapper(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
                 return for_method(wrapped, instance, args, kwargs)
         else:
-            wrapper, decoration = prepare(function)  # type: ignore[assignment]
-        if inner := decoration_of(function):
-            decoration.stack_on(inner)
-        return cast(F, Limited(target, wrapper, decoration))
+            wrapper, factory = prepare(function)  # type: ignore[assignment]
+        if inner := factory_of(function):
+            factory.stack_on(inner)
+        return cast(F, Limited(target, wrapper, factory))
 
     return decorate
 
 
 def limiter_of(function: Callable[..., Any]) -> RateLimiter:
     """Return the limiter of the outermost `rate_limited` on `function`."""
-    decoration = decoration_of(function)
-    if decoration is None:
+    factory = factory_of(function)
+    if factory is None:
         raise TypeError(f"{label_of(function)} has no limiter: decorate it with @rate_limited(...)")
     instance = getattr(function, "__self__", None)
     try:
-        return decoration.limiter or decoration.find_limiter(instance, (), {})
+        return factory.limiter or factory.find_limiter(instance, (), {})
     except TypeError as error:
         raise TypeError(
             f"the limiter of {label_of(function)} depends on the call: "
@@ -214,10 +214,10 @@ def limiter_of(function: Callable[..., Any]) -> RateLimiter:
         ) from error
 
 
-def _joining(decoration: Decoration, registry: Registry, name: str) -> Select:
+def _joining(factory: CallFactory, registry: Registry, name: str) -> Select:
     def find(instance: Any, args: Args, kwargs: Kwargs) -> RateLimiter:
         try:
-            return decoration.bind(registry.get(name))
+            return factory.bind(registry.get(name))
         except KeyError as error:
             raise LimiterRuleInvalidError(*error.args) from None
 
@@ -255,7 +255,9 @@ def _checked_cost(cost: object) -> Cost:
     return costs if isinstance(cost, Mapping) else costs[REQUESTS]
 
 
-def _check_fit(limiter: RateLimiter, terms: Terms, cost: Cost | None, has_tier: bool) -> None:
+def _check_fit(
+    limiter: RateLimiter, call_options: CallOptions, cost: Cost | None, has_tier: bool
+) -> None:
     """Refuse now what would fail at every call."""
     core = core_of(limiter)
     policy = core.policy
@@ -263,6 +265,6 @@ def _check_fit(limiter: RateLimiter, terms: Terms, cost: Cost | None, has_tier: 
         raise LimiterRuleInvalidError("tier= was given without tiers: drop it, or pass tiers=")
     if policy.tiers and not has_tier and policy.tier_of is None:
         raise LimiterRuleInvalidError("nothing chooses among the tiers: pass tier= or tier_of=")
-    check_retries(terms, core)
+    check_retries(call_options, core)
     if cost is not None:
         core.check_cost(cost)

@@ -12,10 +12,10 @@ from .._engine.call import Call
 from .._engine.core import Core
 from .._engine.labels import Label, Labels
 from .._engine.level import Level, levels_of
-from .._engine.line import lines
+from .._engine.line import scheduler
+from .._engine.options import AT_ONCE, QUERY, CallOptions, Mode
 from .._engine.policy import Policy, RulesOf, Tier, TierOf, Tiers
-from .._engine.standing import snapshots_of, status_of, time_for
-from .._engine.terms import AT_ONCE, QUERY, Mode, Terms
+from .._engine.queries import snapshots_of, status_of, time_for
 from .._model import checks
 from .._model.checks import (
     MAX_COUNT,
@@ -31,14 +31,14 @@ from .._model.checks import (
 )
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
-from .._model.operations import PAID, Operation, Pause, Refusal, Reset
+from .._model.operations import PAID, Operation, Pause, Rejection, Reset
 from .._model.results import Allowed, Decision, Rejected, Status
 from .._model.rule import Algorithm, Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
-from ..stores.base import OnStoreError, Part, Store, is_shared
-from ..stores.memory.accounts import MemoryAccounts
-from ..stores.record import PAUSE, Setting, override_field
+from ..stores.base import Command, OnStoreError, Store, is_shared
+from ..stores.memory.accounts import MemoryBackend
+from ..stores.settings import PAUSE_FIELD, Setting, override_field
 from .options import check_parent, learning_from, rules_from, spelt_out, storage_from
 from .permit import Permit
 
@@ -122,7 +122,7 @@ class RateLimiter:
     @property
     def rules(self) -> tuple[Rule, ...]:
         """The rules in force, of all tiers. Those of a parent or from `rules_of` are left out."""
-        self._core.accounts.record.drop_ended()
+        self._core.backend.settings.drop_ended()
         return self._core.policy.rules
 
     @property
@@ -144,10 +144,10 @@ class RateLimiter:
         if (
             charges is None
             or core.waiting
-            or not (verdict := core.accounts.take(key, charges, False))
+            or not (result := core.backend.try_acquire(key, charges, False))
         ):
             return bool(self.request(key))
-        return verdict is PAID
+        return result is PAID
 
     def allow_request(self, client_id: Hashable) -> bool:
         """Spend one request if it fits now."""
@@ -160,10 +160,14 @@ class RateLimiter:
         core = self._core
         is_plain = type(cost) is int and tier is None and type(priority) is int and not priority
         charges = core.shortcut.get(cost) if is_plain else None  # type: ignore[arg-type]
-        if charges is None or core.waiting or not (verdict := core.accounts.take(key, charges)):
+        if (
+            charges is None
+            or core.waiting
+            or not (result := core.backend.try_acquire(key, charges))
+        ):
             return run_to_end(self._request(key, cost, tier, priority, is_async=False))
-        if type(verdict) is Refusal:
-            return Rejected(verdict.retry_after, verdict.rule, core.name, verdict.reason)
+        if type(result) is Rejection:
+            return Rejected(result.retry_after, result.rule, core.name, result.reason)
         return _ALLOWED
 
     async def request_async(
@@ -187,10 +191,10 @@ class RateLimiter:
         route: Hashable = None,
     ) -> Permit:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
-        terms = Terms(mode, max_wait, hold)
-        terms.refundable, terms.is_estimate = True, cost != 1
+        options = CallOptions(mode, max_wait, hold)
+        options.refundable, options.is_estimate = True, cost != 1
         levels = levels_of(self._core, key, cost, tier, route=route)
-        return Permit(levels, cost, priority_of(priority), terms)
+        return Permit(levels, cost, priority_of(priority), options)
 
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
         """Return how many requests the key has left now, under the tightest rule of any level."""
@@ -209,8 +213,8 @@ class RateLimiter:
     ) -> float:
         """Return the seconds until `request` would pass, or 0.0. Spends nothing."""
         query = Admission(levels_of(self._core, key, cost, tier, query=True), cost, 0, QUERY)
-        refusal = run_to_end(query.preview())
-        return refusal.retry_after if refusal else 0.0
+        rejection = run_to_end(query.preview())
+        return rejection.retry_after if rejection else 0.0
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Return the key's standing at this level. Spends nothing."""
@@ -252,12 +256,12 @@ class RateLimiter:
     def pause_all(self, seconds: Duration, *, reason: str = "") -> None:
         """Stop every key for `seconds`, in every process on the store. Never shortens a pause."""
         length = duration(seconds, "the pause", least=1)
-        self._core.accounts.record.give(PAUSE, Setting.text_of((), reason), length)
+        self._core.backend.settings.give(PAUSE_FIELD, Setting.text_of((), reason), length)
         self._core.listeners.tell_of_pause(None, length, reason)
 
     def resume_all(self) -> None:
         """Undo `pause_all`. The pauses of single keys stay."""
-        self._core.accounts.record.give(PAUSE, None)
+        self._core.backend.settings.give(PAUSE_FIELD, None)
 
     def override(
         self,
@@ -281,12 +285,12 @@ class RateLimiter:
         length = None if duration is None else checks.duration(duration, "duration", least=1)
         text = Setting.text_of(tier.rules, reason, replace)
         for field in self._override_fields(key):
-            self._core.accounts.record.give(field, text, length)
+            self._core.backend.settings.give(field, text, length)
 
     def clear_override(self, *, key: Hashable = ...) -> None:
         """End the override for every key, or that of one."""
         for field in self._override_fields(key):
-            self._core.accounts.record.give(field, None)
+            self._core.backend.settings.give(field, None)
 
     def cancel_waiting(self) -> None:
         """Make this process's callers who wait here, or in a limiter within this one, raise."""
@@ -299,9 +303,9 @@ class RateLimiter:
     def reset_all(self) -> None:
         """Reset every key, for every process on the store."""
         home = self._core.home
-        home.accounts.reset_all()
-        lines.wake_all(home.lines)
-        home.traffic.end_backoffs()
+        home.backend.reset_all()
+        scheduler.wake_all(home.queues)
+        home.callers.end_backoffs()
 
     def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
         """Replace the rules or tiers, for waiting calls too. Recent calls go on counting."""
@@ -342,13 +346,13 @@ class RateLimiter:
         call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), AT_ONCE)
         call.is_async = is_async
         try:
-            refusal = None if call.starts_at_once() else await call.wait_to_start(raises=False)
+            rejection = None if call.starts_at_once() else await call.wait_to_start(raises=False)
         except BaseException:
             call.abandon()
             raise
-        if refusal:
+        if rejection:
             name = call.levels[call.blamed].core.name
-            return Rejected(refusal.retry_after, refusal.rule, name, refusal.reason)
+            return Rejected(rejection.retry_after, rejection.rule, name, rejection.reason)
         return _ALLOWED
 
     async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
@@ -363,24 +367,24 @@ class RateLimiter:
         home, hosts = self._core.home, self._core.hosts
         home.check_key(key)
         for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:
-            wake = partial(lines.wake, home.lines, each)
-            await home.accounts.run([Part(home.accounts, each, operation)], is_async, wake)
+            wake = partial(scheduler.wake, home.queues, each)
+            await home.backend.execute([Command(home.backend, each, operation)], is_async, wake)
             if not (isinstance(operation, Pause) and operation.length):
-                home.traffic.end_backoffs(each)
+                home.callers.end_backoffs(each)
 
     def _allow_at(self, key: Hashable, timestamp: int) -> bool:
-        core, accounts = self._core, self._core.accounts
-        if is_shared(core.storage.store) or core.parent or not isinstance(accounts, MemoryAccounts):
+        core, backend = self._core, self._core.backend
+        if is_shared(core.storage.store) or core.parent or not isinstance(backend, MemoryBackend):
             raise LimiterRuleInvalidError(
                 "a timestamp works only in memory, and with no parent: drop it, or give the "
                 "limiter a clock="
             )
         charges = core.shortcut.get(1) or Level(core, key, 1, None).charges
-        verdict = accounts.record.refusal() or accounts.take_at(key, charges, timestamp)
-        refusal = verdict if isinstance(verdict, Refusal) else None
+        result = backend.settings.rejection() or backend.try_acquire_at(key, charges, timestamp)
+        rejection = result if isinstance(result, Rejection) else None
         if core.listeners.all:
-            core.listeners.tell_of_decision(core.name, key, 1, refusal)
-        return refusal is None
+            core.listeners.tell_of_decision(core.name, key, 1, rejection)
+        return rejection is None
 
 
 Within = RateLimiter | tuple[RateLimiter, Callable[[Any], Hashable]]

@@ -111,11 +111,11 @@ def check_parent(parent: Core, name: str | None, storage: Storage, own: Core | N
             raise LimiterRuleInvalidError(
                 f"within= nests over {_MOST_PARENTS} limiters deep: use fewer levels"
             )
-        shares_accounts = storage.store and (above.storage.store, above.name) == (
+        shares_backend = storage.store and (above.storage.store, above.name) == (
             storage.store,
             name,
         )
-        if above is own or (name is not None and shares_accounts):
+        if above is own or (name is not None and shares_backend):
             raise LimiterRuleInvalidError(
                 f"limiter {name!r} would be within itself, in a circle of parents: "
                 "give each level its own name, and have the top one be within nothing"

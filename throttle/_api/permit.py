@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._engine.call import UNSEEN, Call, run_rest
 from .._engine.level import Level
-from .._engine.terms import Terms
+from .._engine.options import CallOptions
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
 
@@ -40,8 +40,10 @@ class Permit:
 
     __slots__ = ("_request", "_call", "_guarded", "_is_granted")
 
-    def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
-        self._request = (levels, cost, priority, terms)
+    def __init__(
+        self, levels: list[Level], cost: Cost, priority: int, options: CallOptions
+    ) -> None:
+        self._request = (levels, cost, priority, options)
         self._call: Call | None = None
         self._is_granted = False
         self._guarded: list[Any] = []  # a weak reference to the block's exit, and then the call

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from wrapt import BoundFunctionWrapper, FunctionWrapper
 
-from .decoration import Decoration
+from .factory import CallFactory
 
 
 class BoundLimited(BoundFunctionWrapper):  # type: ignore[type-arg]
@@ -39,9 +39,9 @@ class Limited(FunctionWrapper):  # type: ignore[type-arg]
 
     __bound_function_wrapper__ = BoundLimited
 
-    def __init__(self, wrapped: Any, wrapper: Any, decoration: Decoration) -> None:
+    def __init__(self, wrapped: Any, wrapper: Any, factory: CallFactory) -> None:
         super().__init__(wrapped, wrapper)
-        self._self_decoration = decoration  # Without the prefix, wrapt would set it on `wrapped`.
+        self._self_factory = factory  # Without the prefix, wrapt would set it on `wrapped`.
 
     def __reduce__(self) -> str:
         if not hasattr(self, "__qualname__"):
@@ -76,15 +76,15 @@ def _refuse_pickling() -> NoReturn:
     )
 
 
-def decoration_of(function: Any) -> Decoration | None:
+def factory_of(function: Any) -> CallFactory | None:
     """Find the outermost limited layer of `function`, through any other decorators."""
     seen = set()
     while function is not None and id(function) not in seen:
         seen.add(id(function))
         kind = type(function)  # A proxy's __class__ is that of what it wraps.
         if kind is Limited:
-            decoration: Decoration = function._self_decoration
-            return decoration
+            factory: CallFactory = function._self_factory
+            return factory
         function = getattr(function, _INNER.get(kind, "__wrapped__"), None)
     return None
 

@@ -92,11 +92,11 @@ class Registry:
         def unsubscribe() -> None:
             with self._guard.lock:
                 self._listeners.pop(serial, None)
-                self._publish()
+                self._update_listeners()
 
         with self._guard.lock:
             self._listeners[serial] = listener
-            self._publish()
+            self._update_listeners()
         return unsubscribe
 
     def __iter__(self) -> Iterator[RateLimiter]:
@@ -107,7 +107,7 @@ class Registry:
         unnamed = len(self._known) - len(self._named)
         return f"<Registry of {sorted(self._named)} and {unnamed} more>"
 
-    def _publish(self) -> None:
+    def _update_listeners(self) -> None:
         for limiter in self:
             core_of(limiter).set_listeners(self._serial, tuple(self._listeners.values()))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .._engine.call import Call, CallState, run_rest
 from .._model.operations import PAID, Ending
 from .._system.sleepers import run_to_end, running_loop
-from .decoration import Decoration
+from .factory import CallFactory
 from .selectors import Args, Kwargs
 from .targets import Function, Kind
 
@@ -27,13 +27,13 @@ class _Later(NamedTuple):
     `wrapper_for` is for the calls to come, and `finish` runs the result of one that has started.
     """
 
-    wrapper_for: Callable[[Decoration], Wrapper]
+    wrapper_for: Callable[[CallFactory], Wrapper]
     finish: Callable[[Call, Any, Function], Any]
 
 
-def wrapper_for(function: Function, kind: Kind, decoration: Decoration) -> Wrapper:
+def wrapper_for(function: Function, kind: Kind, factory: CallFactory) -> Wrapper:
     """Return the wrapper for `function`."""
-    wrapper = _BUILDERS[kind](decoration)
+    wrapper = _BUILDERS[kind](factory)
     # A coroutine or generator is named after the function that made it.
     wrapper.__name__ = getattr(function, "__name__", wrapper.__name__)
     wrapper.__qualname__ = getattr(function, "__qualname__", wrapper.__qualname__)
@@ -81,9 +81,9 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
         raise
 
 
-def _for_function(use: Decoration, later: Mapping[type, _Later]) -> Wrapper:
+def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper:
     """Wrap a plain function. Once it has returned a type in `later`, it counts as of that kind."""
-    at = use.key_position
+    at = factory.key_position
     # By the instance's class, since a sync and an async client may share a method.
     proven: dict[type, Wrapper] = {}
 
@@ -91,11 +91,15 @@ def _for_function(use: Decoration, later: Mapping[type, _Later]) -> Wrapper:
         if proven and (other := proven.get(type(instance))):
             return other(wrapped, instance, args, kwargs)
         # These four lines are in the coroutine's wrapper too: a shared function would slow both.
-        core = use.core or use.core_for(instance, args, kwargs)
-        key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
-        charges = None if core.waiting else core.shortcut.get(use.plain_cost)
-        verdict = None if charges is None else core.accounts.take(key, charges)
-        call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
+        core = factory.core or factory.core_for(instance, args, kwargs)
+        key = (
+            args[at] if instance is None and at < len(args) else factory.key(instance, args, kwargs)
+        )
+        charges = None if core.waiting else core.shortcut.get(factory.plain_cost)
+        answer = None if charges is None else core.backend.try_acquire(key, charges)
+        call = (
+            None if answer is PAID else factory.call_at(core, key, answer, instance, args, kwargs)
+        )
         if call is None:
             result = wrapped(*args, **kwargs)
         else:
@@ -103,7 +107,7 @@ def _for_function(use: Decoration, later: Mapping[type, _Later]) -> Wrapper:
         if type(result) not in later:
             return result
         kind = later[type(result)]
-        proven[type(instance)] = kind.wrapper_for(use)
+        proven[type(instance)] = kind.wrapper_for(factory)
         if call is None:
             return result
         call.set_active(False)
@@ -114,16 +118,20 @@ def _for_function(use: Decoration, later: Mapping[type, _Later]) -> Wrapper:
     return wrapper
 
 
-def _for_coroutine(use: Decoration) -> Wrapper:
-    at = use.key_position
+def _for_coroutine(factory: CallFactory) -> Wrapper:
+    at = factory.key_position
 
     async def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        core = use.core or use.core_for(instance, args, kwargs)
-        key = args[at] if instance is None and at < len(args) else use.key(instance, args, kwargs)
+        core = factory.core or factory.core_for(instance, args, kwargs)
+        key = (
+            args[at] if instance is None and at < len(args) else factory.key(instance, args, kwargs)
+        )
         is_closed = core.waiting or core.needs_io  # whose I/O would block the loop
-        charges = None if is_closed else core.shortcut.get(use.plain_cost)
-        verdict = None if charges is None else core.accounts.take(key, charges)
-        call = None if verdict is PAID else use.call_at(core, key, verdict, instance, args, kwargs)
+        charges = None if is_closed else core.shortcut.get(factory.plain_cost)
+        answer = None if charges is None else core.backend.try_acquire(key, charges)
+        call = (
+            None if answer is PAID else factory.call_at(core, key, answer, instance, args, kwargs)
+        )
         if call is None:
             return await wrapped(*args, **kwargs)
         return await run_call_async(call, wrapped, args, kwargs)
@@ -131,9 +139,9 @@ def _for_coroutine(use: Decoration) -> Wrapper:
     return wrapper
 
 
-def _for_awaitable(use: Decoration) -> Wrapper:
+def _for_awaitable(factory: CallFactory) -> Wrapper:
     """Wrap a sync function whose result is awaited."""
-    in_loop = _for_coroutine(use)
+    in_loop = _for_coroutine(factory)
 
     async def call_and_await(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
@@ -142,9 +150,9 @@ def _for_awaitable(use: Decoration) -> Wrapper:
     return lambda wrapped, *call: in_loop(partial(call_and_await, wrapped), *call)
 
 
-def _for_hidden_coroutine(use: Decoration) -> Wrapper:
+def _for_hidden_coroutine(factory: CallFactory) -> Wrapper:
     """Wrap a sync function that wraps an async one, and so probably returns a coroutine."""
-    in_loop, outside = _for_awaitable(use), _for_function(use, _COROUTINES)
+    in_loop, outside = _for_awaitable(factory), _for_function(factory, _COROUTINES)
     return lambda *call: in_loop(*call) if running_loop() else outside(*call)
 
 
@@ -154,13 +162,13 @@ async def _finish_coroutine(call: Call, coroutine: Any, again: Function) -> Any:
     return await run_call_async(call, lambda: coroutines.pop() if coroutines else again(), (), {})
 
 
-def _for_generator(use: Decoration) -> Wrapper:
+def _for_generator(factory: CallFactory) -> Wrapper:
     def wrapper(
         wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
     ) -> Generator[Any, Any, Any]:
         again = partial(wrapped, *args, **kwargs)
         inner = again()
-        return (yield from _run_generator(use.new_call(instance, args, kwargs), inner, again))
+        return (yield from _run_generator(factory.new_call(instance, args, kwargs), inner, again))
 
     return wrapper
 
@@ -201,19 +209,19 @@ def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, An
         raise
 
 
-def _for_hidden_generator(use: Decoration) -> Wrapper:
+def _for_hidden_generator(factory: CallFactory) -> Wrapper:
     """Wrap a plain function that has returned a generator."""
 
     def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         return (yield from wrapped(*args, **kwargs))
 
-    limited = _for_generator(use)
+    limited = _for_generator(factory)
     return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
 
 
-def _for_async_generator(use: Decoration) -> Wrapper:
+def _for_async_generator(factory: CallFactory) -> Wrapper:
     def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        new_call = partial(use.new_call, instance, args, kwargs)
+        new_call = partial(factory.new_call, instance, args, kwargs)
         generator: Any = _run_async_generator(new_call, None, partial(wrapped, *args, **kwargs))
         generator.__name__, generator.__qualname__ = wrapper.__name__, wrapper.__qualname__
         return generator
@@ -272,21 +280,21 @@ def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _for_context_manager(use: Decoration) -> Wrapper:
+def _for_context_manager(factory: CallFactory) -> Wrapper:
     def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, None]:
         with wrapped(*args, **kwargs) as value:
             yield value
 
-    limited = contextmanager(_for_generator(use))
+    limited = contextmanager(_for_generator(factory))
     return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
 
 
-def _for_async_context_manager(use: Decoration) -> Wrapper:
+def _for_async_context_manager(factory: CallFactory) -> Wrapper:
     async def inside(wrapped: Function, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         async with wrapped(*args, **kwargs) as value:
             yield value
 
-    limited = asynccontextmanager(_for_async_generator(use))
+    limited = asynccontextmanager(_for_async_generator(factory))
     return lambda wrapped, *call: limited(partial(inside, wrapped), *call)
 
 
@@ -296,7 +304,7 @@ _GENERATORS: Mapping[type, _Later] = {
     AsyncGeneratorType: _Later(_for_async_generator, _run_async_generator),
 }
 
-_BUILDERS: dict[Kind, Callable[[Decoration], Wrapper]] = {
+_BUILDERS: dict[Kind, Callable[[CallFactory], Wrapper]] = {
     "function": partial(_for_function, later={}),
     "unsure function": partial(_for_function, later=_COROUTINES),
     "coroutine": _for_coroutine,

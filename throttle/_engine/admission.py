@@ -10,193 +10,195 @@ from .._model.checks import Cost
 from .._model.errors import StoreUnavailable
 from .._model.operations import (
     PASSING_BY,
+    Acquire,
     Blocker,
-    Peek,
-    Receipt,
-    Refusal,
+    Grant,
+    Inspect,
+    Position,
+    Rejection,
     Role,
     Snapshot,
-    Standing,
-    Take,
     undoing,
 )
 from .._system.process import process
 from .._system.sleepers import running_loop
-from ..stores.base import Part, in_groups
-from .level import Level, stops_of
-from .line import lines
-from .places import Line
-from .terms import QUERY, Terms
+from ..stores.base import Command, in_groups
+from .level import Level, stages_of
+from .line import scheduler
+from .options import QUERY, CallOptions
+from .places import WaitQueue
 from .watchdog import patrol
 
-Asking = Coroutine[Any, Any, Refusal | None]
+Asking = Coroutine[Any, Any, Rejection | None]
 
-_SKIPPING = Standing(Role.SKIPS)
+_SKIPPING = Position(Role.SKIPS)
 
 
 class Admission:
     """One call's request.
 
-    After a refusal, `stopped_at` is the lowest level that refused, where the call would wait, and
-    `blamed` is the one with the longest wait.
+    After a rejection, `stopped_at` is the lowest level that rejected, where the call would wait,
+    and `blamed` is the one with the longest wait.
     """
 
     # Most calls leave these as they are, and so need not set them.
     is_async = False
     stopped_at = blamed = 0
     waited_for_vendor = 0
-    refusal: Refusal | None = None  # that of `blamed`
+    rejection: Rejection | None = None  # that of `blamed`
 
-    def __init__(self, levels: list[Level], cost: Cost, priority: int, terms: Terms) -> None:
+    def __init__(
+        self, levels: list[Level], cost: Cost, priority: int, options: CallOptions
+    ) -> None:
         self.levels = levels
         self.cost = cost
         self.priority = priority
-        self.terms = terms
+        self.options = options
         self.id = self.order = self.arrival = process.next_id()  # Each attempt has a new id.
         self.needs_io = levels[0].core.needs_io
 
-    def take_for(
-        self, level: Level, standing: Standing, is_patient: bool, may_go_back: bool = False
-    ) -> Take:
+    def acquire_for(
+        self, level: Level, position: Position, is_patient: bool, may_go_back: bool = False
+    ) -> Acquire:
         """Return what asks `level` for the call, under the rules now in force."""
         if level.policy is not level.core.policy:
             level.follow_policy(self.cost)
-        terms, charges = self.terms, level.charges
-        hold, refundable = terms.first_hold, terms.refundable or may_go_back
-        slots, reports, question = 0, False, level.learning and level.question(terms, is_patient)
-        if terms.has_end:
+        options, charges = self.options, level.charges
+        hold, refundable = options.first_hold, options.refundable or may_go_back
+        slots, reports, question = 0, False, level.learning and level.question(options, is_patient)
+        if options.has_end:
             slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
-        call_id = self.id if hold or slots or refundable or reports or standing.role else 0
-        level.take = take = Take(
-            charges, call_id, hold, slots, refundable, standing, question, level.lane
+        call_id = self.id if hold or slots or refundable or reports or position.role else 0
+        level.acquire = acquire = Acquire(
+            charges, call_id, hold, slots, refundable, position, question, level.subqueue
         )
-        return take
+        return acquire
 
-    def ask_at_once(self) -> Refusal | None:
+    def ask_at_once(self) -> Rejection | None:
         """Do as `ask`, for a call whose limiter `is_simple`."""
         level = self.levels[0]
-        take = self.take_for(level, PASSING_BY, self.terms.is_patient)
-        verdict = level.issuer.at_once(level.key, take)
-        if type(verdict) is Refusal:
-            self.refusal, level.take = verdict, None
-            return verdict
-        level.receipt = verdict
+        acquire = self.acquire_for(level, PASSING_BY, self.options.is_patient)
+        result = level.issuer.execute_now(level.key, acquire)
+        if type(result) is Rejection:
+            self.rejection, level.acquire = result, None
+            return result
+        level.grant = result
         return None
 
     def ask(
         self,
-        standings: Sequence[Standing],
+        positions: Sequence[Position],
         is_patient: bool,
         once_sent: Callable[[], None] | None = None,
     ) -> Asking:
-        """Ask once. It gives the refusal of the level that the call is `stopped_at`."""
-        version = self._begin_reading_records()
+        """Ask once. It gives the rejection of the level that the call is `stopped_at`."""
+        version = self._begin_reading_settings()
         if version is None:
-            return self._ask(standings, is_patient, once_sent, False)
-        return self._ask_by_old_record(standings, is_patient, once_sent, version)
+            return self._ask(positions, is_patient, once_sent, False)
+        return self._ask_by_old_settings(positions, is_patient, once_sent, version)
 
-    async def _ask_by_old_record(
+    async def _ask_by_old_settings(
         self,
-        standings: Sequence[Standing],
+        positions: Sequence[Position],
         is_patient: bool,
         once_sent: Callable[[], None] | None,
         version: int,
-    ) -> Refusal | None:
-        refusal = await self._ask(standings, is_patient, once_sent, True)
-        if version == await self._finish_reading_records():
-            return refusal
+    ) -> Rejection | None:
+        rejection = await self._ask(positions, is_patient, once_sent, True)
+        if version == await self._finish_reading_settings():
+            return rejection
         self.withdraw(self.levels)  # It was judged by settings that no longer hold.
-        return await self._ask(standings, is_patient, None, False)
+        return await self._ask(positions, is_patient, None, False)
 
     async def _ask(
         self,
-        standings: Sequence[Standing],
+        positions: Sequence[Position],
         is_patient: bool,
         once_sent: Callable[[], None] | None,
         may_go_back: bool,
-    ) -> Refusal | None:
+    ) -> Rejection | None:
         levels, has_settings, skips = self.levels, False, False
         for level in levels:
-            has_settings = has_settings or bool(level.home.accounts.record.settings)
+            has_settings = has_settings or bool(level.home.backend.settings.in_force)
             skips = skips or level.slot is not None
         if has_settings and any(held := self._held_back(query=False)):
             self.withdraw(levels)
-            return self._refused(held)
+            return self._rejected(held)
         # What a task or an earlier store was granted may have to be given back, too.
         may_go_back = may_go_back or (self.needs_io and (self.is_async or len(levels) > 1))
-        verdicts: list[Any] = []
-        parts: list[Part] = []
+        results: list[Any] = []
+        commands: list[Command] = []
         for at, level in enumerate(levels):
-            own = _SKIPPING if skips or level.charges.exempt else standings[at]
-            take = self.take_for(level, own, is_patient, may_go_back)
-            parts.append(Part(level.home.accounts, level.key, take))
-        for group in in_groups(parts):
-            first = len(verdicts)
+            own = _SKIPPING if skips or level.charges.exempt else positions[at]
+            acquire = self.acquire_for(level, own, is_patient, may_go_back)
+            commands.append(Command(level.home.backend, level.key, acquire))
+        for group in in_groups(commands):
+            first = len(results)
             try:
-                verdicts += await group[0].accounts.run(group, self.is_async, once_sent)
+                results += await group[0].backend.execute(group, self.is_async, once_sent)
             except StoreUnavailable:
                 self.stopped_at = first
                 for level in levels[first:]:
-                    level.take = None  # The outbox undoes these.
+                    level.acquire = None  # The batcher undoes these.
                 raise
-            if not isinstance(verdicts[-1], Receipt):
+            if not isinstance(results[-1], Grant):
                 self.withdraw(levels[:first])
-                return self._refused(verdicts)
-            for at in range(first, len(verdicts)):
-                level, receipt = levels[at], verdicts[at]
-                level.receipt, level.issuer = receipt, level.home.accounts.issuer_of(receipt)
+                return self._rejected(results)
+            for at in range(first, len(results)):
+                level, grant = levels[at], results[at]
+                level.grant, level.issuer = grant, level.home.backend.issuer_of(grant)
         return None
 
     def pass_by(self) -> Asking:
         """Ask as one who will not wait, and so must not overtake those who do."""
-        standings, blocked = self._look_at_lines()
-        return self.refusal_behind(*blocked) if blocked else self.ask(standings, False)
+        positions, blocked = self._look_at_queues()
+        return self.rejection_behind(*blocked) if blocked else self.ask(positions, False)
 
-    async def preview(self) -> Refusal | None:
+    async def preview(self) -> Rejection | None:
         """Return what `pass_by` would be told, and spend nothing."""
-        standings, blocked = self._look_at_lines()
-        refusals = [snapshot.refusal for snapshot in await self.peek(standings)]
+        positions, blocked = self._look_at_queues()
+        rejections = [snapshot.rejection for snapshot in await self.inspect(positions)]
         if blocked:
-            return self._behind(*blocked, refusals)
-        if any(refusals):
-            self._refused(refusals)
-        return self.refusal
+            return self._behind(*blocked, rejections)
+        if any(rejections):
+            self._rejected(rejections)
+        return self.rejection
 
-    async def peek(self, standings: Sequence[Standing] | None = None) -> list[Snapshot]:
+    async def inspect(self, positions: Sequence[Position] | None = None) -> list[Snapshot]:
         """Return how the call stands at each level."""
-        version = self._begin_reading_records()
-        snapshots = await self._peek(standings)
-        if version is not None and version != await self._finish_reading_records():
-            snapshots = await self._peek(standings)
+        version = self._begin_reading_settings()
+        snapshots = await self._inspect(positions)
+        if version is not None and version != await self._finish_reading_settings():
+            snapshots = await self._inspect(positions)
         return snapshots
 
-    async def _peek(self, standings: Sequence[Standing] | None) -> list[Snapshot]:
-        held, parts = self._held_back(query=True), []
+    async def _inspect(self, positions: Sequence[Position] | None) -> list[Snapshot]:
+        held, commands = self._held_back(query=True), []
         for at, level in enumerate(self.levels):
-            own = _SKIPPING if level.charges.exempt else standings[at] if standings else PASSING_BY
-            take = Take(level.charges, standing=own, learning=level.question())
-            parts.append(Part(level.home.accounts, level.key, Peek(take)))
+            own = _SKIPPING if level.charges.exempt else positions[at] if positions else PASSING_BY
+            acquire = Acquire(level.charges, position=own, learning=level.question())
+            commands.append(Command(level.home.backend, level.key, Inspect(acquire)))
         snapshots: list[Snapshot] = []
-        for group in in_groups(parts):
-            snapshots += await group[0].accounts.run(group, self.is_async)
+        for group in in_groups(commands):
+            snapshots += await group[0].backend.execute(group, self.is_async)
         for snapshot, stop in zip(snapshots, held, strict=True):
             if stop and (
-                stop.rule or stop.wait > (snapshot.refusal.wait if snapshot.refusal else 0)
+                stop.rule or stop.wait > (snapshot.rejection.wait if snapshot.rejection else 0)
             ):
-                snapshot.refusal = stop
+                snapshot.rejection = stop
             if stop and not stop.rule:
                 snapshot.paused_for = max(snapshot.paused_for, stop.wait)
         return snapshots
 
-    async def refusal_behind(self, line: Line, level: int) -> Refusal:
-        """Return what to tell the call for being behind a blocked `line` of `level`."""
-        return self._behind(line, level, [snapshot.refusal for snapshot in await self.peek()])
+    async def rejection_behind(self, queue: WaitQueue, level: int) -> Rejection:
+        """Return what to tell the call for being behind a blocked `queue` of `level`."""
+        return self._behind(queue, level, [snapshot.rejection for snapshot in await self.inspect()])
 
-    def hint_behind(self, line: Line, level: int) -> Refusal:
-        """Return what `line` alone says of the wait."""
-        wait = 0 if line.due is None else max(0, line.due - self.clock_owner().home.clock.now())
-        self.blamed, self.refusal = level, _in_line(line.refusal, wait)
-        return self.refusal
+    def hint_behind(self, queue: WaitQueue, level: int) -> Rejection:
+        """Return what `queue` alone says of the wait."""
+        wait = 0 if queue.due is None else max(0, queue.due - self.clock_owner().home.clock.now())
+        self.blamed, self.rejection = level, _in_queue(queue.rejection, wait)
+        return self.rejection
 
     def clock_owner(self) -> Level:
         """Return the level whose clock times the call's waits: the first that was given one."""
@@ -206,86 +208,93 @@ class Admission:
         return self.levels[0]
 
     def withdraw(self, levels: Sequence[Level]) -> None:
-        """Give back whatever `levels` may have granted, and take away the call's ticket."""
-        parts: list[Part] = []
+        """Give back whatever `levels` may have granted, and leave the remote queue."""
+        commands: list[Command] = []
         for level in levels:
-            take, receipt, issuer = level.take, level.receipt, level.issuer
-            level.receipt = None
-            if take and take.call_id:
-                accounts = issuer if receipt else level.home.accounts
-                parts.append(Part(accounts, level.key, undoing(take, receipt)))
-        for group in in_groups(parts):
-            group[0].accounts.post(group)
+            acquire, grant, issuer = level.acquire, level.grant, level.issuer
+            level.grant = None
+            if acquire and acquire.call_id:
+                backend = issuer if grant else level.home.backend
+                commands.append(Command(backend, level.key, undoing(acquire, grant)))
+        for group in in_groups(commands):
+            group[0].backend.send_later(group)
         for level in levels:
-            if level.take:
-                level.take = None
-                level.wake_line(but=self.order)
+            if level.acquire:
+                level.acquire = None
+                level.wake_queue(but=self.order)
 
-    def _begin_reading_records(self) -> int | None:
+    def _begin_reading_settings(self) -> int | None:
         """Send for the records that are due. If any is too old to go by, return their version."""
         version, is_old = 0, False
         if self.needs_io:
             for level in self.levels:
-                record = level.home.accounts.record
-                is_old |= record.begin_reading(self.terms is not QUERY)
-                version += record.version
+                settings = level.home.backend.settings
+                is_old |= settings.begin_reading(self.options is not QUERY)
+                version += settings.version
         return version if is_old else None
 
-    async def _finish_reading_records(self) -> int:
+    async def _finish_reading_settings(self) -> int:
         for level in self.levels:
-            await level.home.accounts.record.finish_reading(self.is_async)
-        return sum(level.home.accounts.record.version for level in self.levels)
+            await level.home.backend.settings.finish_reading(self.is_async)
+        return sum(level.home.backend.settings.version for level in self.levels)
 
-    def _held_back(self, query: bool) -> list[Refusal | None]:
+    def _held_back(self, query: bool) -> list[Rejection | None]:
         """Return what stops the call at each level, with no need to ask."""
         return [level.held_back(self.cost, query) for level in self.levels]
 
-    def _refused(self, verdicts: Sequence[Any]) -> Refusal:
-        refusals = {at: each for at, each in enumerate(verdicts) if isinstance(each, Refusal)}
-        self.stopped_at = min(refusals)
-        self.blamed = max(refusals, key=lambda at: refusals[at].wait)
-        self.refusal = refusals[self.blamed]
+    def _rejected(self, results: Sequence[Any]) -> Rejection:
+        rejections = {at: each for at, each in enumerate(results) if isinstance(each, Rejection)}
+        self.stopped_at = min(rejections)
+        self.blamed = max(rejections, key=lambda at: rejections[at].wait)
+        self.rejection = rejections[self.blamed]
         for at, level in enumerate(self.levels):
-            has_ticket = level.take and level.take.standing.role in (Role.JOINS, Role.LEADS)
-            if not (has_ticket and at == self.stopped_at and level.home.accounts.needs_io):
-                level.take = None
-        return refusals[self.stopped_at]
+            is_in_remote_queue = level.acquire and level.acquire.position.role in (
+                Role.JOINS,
+                Role.LEADS,
+            )
+            if not (is_in_remote_queue and at == self.stopped_at and level.home.backend.needs_io):
+                level.acquire = None
+        return rejections[self.stopped_at]
 
-    def _behind(self, line: Line, level: int, refusals: Sequence[Refusal | None]) -> Refusal:
-        longest = self.hint_behind(line, level)
-        for at, own in enumerate(refusals):
+    def _behind(
+        self, queue: WaitQueue, level: int, rejections: Sequence[Rejection | None]
+    ) -> Rejection:
+        longest = self.hint_behind(queue, level)
+        for at, own in enumerate(rejections):
             if own and own.wait >= longest.wait:
-                self.blamed, longest = at, _in_line(own, own.wait)
-        self.refusal = longest
+                self.blamed, longest = at, _in_queue(own, own.wait)
+        self.rejection = longest
         return longest
 
-    def _look_at_lines(self) -> tuple[list[Standing], tuple[Line, int] | None]:
-        """Return how a newcomer stands at each level, and the first blocked line in its way."""
+    def _look_at_queues(self) -> tuple[list[Position], tuple[WaitQueue, int] | None]:
+        """Return how a newcomer stands at each level, and the first blocked queue in its way."""
         levels, priority = self.levels, self.priority
-        standings = [Standing(priority=priority) if priority else PASSING_BY] * len(levels)
-        if not any(level.key in level.home.lines for level in levels):
-            return standings, None
-        stops = stops_of(levels, self.terms.has_end)
-        with lines.lock:
-            lines.hear_from(loop := running_loop() if self.is_async else None)
-            for stop in stops:
-                if line := stop.line():
-                    patrol(line, loop)
-                if not line or line.top_priority() < priority:
+        positions = [Position(priority=priority) if priority else PASSING_BY] * len(levels)
+        if not any(level.key in level.home.queues for level in levels):
+            return positions, None
+        stages = stages_of(levels, self.options.has_end)
+        with scheduler.lock:
+            scheduler.hear_from(loop := running_loop() if self.is_async else None)
+            for stage in stages:
+                if queue := stage.queue():
+                    patrol(queue, loop)
+                if not queue or queue.top_priority() < priority:
                     continue
-                if line.refusal and not line.refusal.is_advisory:
-                    return standings, (line, stop.level)
-                # The line is flowing, so there may well be room for all of it and this call too.
-                if not standings[stop.level].ahead:
-                    ahead = dict(line.costs)
-                    standings[stop.level] = Standing(Role.PASSES_BY, priority, 0, ahead, line.slots)
-        return standings, None
+                if queue.rejection and not queue.rejection.is_advisory:
+                    return positions, (queue, stage.level)
+                # The queue is flowing, so there may well be room for all of it and this call too.
+                if not positions[stage.level].ahead:
+                    ahead = dict(queue.costs)
+                    positions[stage.level] = Position(
+                        Role.PASSES_BY, priority, 0, ahead, queue.slots
+                    )
+        return positions, None
 
 
-def _in_line(first: Refusal | None, wait: int) -> Refusal:
-    """Return a refusal for being in a line, which `first` holds up."""
+def _in_queue(first: Rejection | None, wait: int) -> Rejection:
+    """Return a rejection for being in a queue, which `first` holds up."""
     if first is None:
-        return Refusal(wait, None, Blocker.QUEUE, 0, causes.LINE)
-    refusal = Refusal(wait, first.rule, Blocker.QUEUE, 0, first.cause, first.name)
-    refusal.hint = first.hint
-    return refusal
+        return Rejection(wait, None, Blocker.QUEUE, 0, causes.QUEUE)
+    rejection = Rejection(wait, first.rule, Blocker.QUEUE, 0, first.cause, first.name)
+    rejection.hint = first.hint
+    return rejection

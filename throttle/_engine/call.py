@@ -13,21 +13,12 @@ from .._model.checks import SECOND, Cost
 from .._model.errors import ThrottleError
 from .._model.events import Event
 from .._model.feedback import NOTHING_AMISS, Feedback
-from .._model.operations import (
-    PAID,
-    Ending,
-    Finish,
-    Pause,
-    Refusal,
-    Renew,
-    Role,
-    Standing,
-)
+from .._model.operations import PAID, Ending, Pause, Position, Rejection, Release, Renew, Role
 from .._model.results import RateLimitExceeded
 from .._system.locks import put_off_if_locked
 from .._system.process import process
 from .._system.sleepers import run_to_end
-from ..stores.base import NEEDS_IO, Part, in_groups
+from ..stores.base import NEEDS_IO, Command, in_groups
 from . import outcomes
 from .admission import Admission, Asking
 from .core import Core
@@ -46,7 +37,7 @@ class CallState(Enum):
     """Where a call is in its life. docs/architecture.md lists the transitions."""
 
     WAITING = auto()
-    HELD = auto()  # It is admitted, but a limiter stacked below has yet to let its body start.
+    ADMITTED = auto()  # It is admitted, but a limiter stacked below has yet to let its body start.
     STARTED = auto()
     OVER = auto()
 
@@ -64,7 +55,7 @@ class Call(Admission):
     _vendor_refusal: Feedback | None = None
     _pause = _waited = _attempts = 0
     _told_until = 0  # the end of the wait that the vendor last asked of it
-    _has_posted = False  # news that nobody waited for. Its end then waits, for that as well.
+    _has_sent_later = False  # news that nobody waited for. Its end then waits, for that as well.
     _wait: Wait | None = None
     _outer: Call | None = None
 
@@ -77,10 +68,10 @@ class Call(Admission):
         """Admit the call if that takes no I/O and no waiting."""
         level = self.levels[0]
         core = level.core
-        if not core.is_simple or level.home.lines or self.refusal or self.terms.is_inner:
+        if not core.is_simple or level.home.queues or self.rejection or self.options.is_inner:
             return False
-        if level.policy.max_in_flight and self.terms.nests:
-            level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
+        if level.policy.max_in_flight and self.options.nests:
+            level.slot = enclosing_slot(level.home.callers.used_by_tasks, level.key)
         if self.ask_at_once():
             return False
         self._enter()
@@ -88,39 +79,43 @@ class Call(Admission):
             self._tell_of(None, 0)
         return True
 
-    async def wait_to_start(self, raises: bool = True) -> Refusal | None:
+    async def wait_to_start(self, raises: bool = True) -> Rejection | None:
         """Get the call admitted, waiting if it may. Raise, or else return, why not."""
-        levels, terms, waited = self.levels, self.terms, 0
-        is_refused = was_counted = self.refusal is not None  # by a shortcut
+        levels, options, waited = self.levels, self.options, 0
+        is_rejected = was_counted = self.rejection is not None  # by a shortcut
         for level in levels:
-            if level.policy.max_in_flight and terms.nests and not level.slot:
-                level.slot = enclosing_slot(level.home.traffic.used_by_tasks, level.key)
-            is_refused = is_refused or (terms.blocks and level.key in level.home.lines)
-        if not is_refused:
-            is_refused = await (self._ask_to_join() if terms.blocks else self.pass_by()) is not None
-        if is_refused and terms.blocks:
-            self._wait = wait = Wait(self, terms.max_wait and max(0, terms.max_wait - self._waited))
-            is_refused = await wait.run() is not None
+            if level.policy.max_in_flight and options.nests and not level.slot:
+                level.slot = enclosing_slot(level.home.callers.used_by_tasks, level.key)
+            is_rejected = is_rejected or (options.blocks and level.key in level.home.queues)
+        if not is_rejected:
+            is_rejected = (
+                await (self._ask_to_join() if options.blocks else self.pass_by()) is not None
+            )
+        if is_rejected and options.blocks:
+            self._wait = wait = Wait(
+                self, options.max_wait and max(0, options.max_wait - self._waited)
+            )
+            is_rejected = await wait.run() is not None
             self._wait = None
-            if terms.retries or levels[0].core.listeners.all:
+            if options.retries or levels[0].core.listeners.all:
                 self._waited += (waited := wait.clock.now() - wait.began)
-        if is_refused:
+        if is_rejected:
             self.withdraw(levels)
-        elif terms.is_inner:
+        elif options.is_inner:
             await self._enter_below_others()
         else:
             self._enter()
-        refusal = self.refusal if is_refused else None
+        rejection = self.rejection if is_rejected else None
         if self.needs_io:
             for level in levels:
-                record = level.home.accounts.record
-                record.admitted += not is_refused
-                record.rejected += is_refused - was_counted
+                settings = level.home.backend.settings
+                settings.admitted += not is_rejected
+                settings.rejected += is_rejected - was_counted
         if levels[0].core.listeners.all:
-            self._tell_of(refusal, waited)
-        if refusal and raises:
-            raise exceeded(refusal, levels[0].key, levels[self.blamed].core.name)
-        return refusal
+            self._tell_of(rejection, waited)
+        if rejection and raises:
+            raise exceeded(rejection, levels[0].key, levels[self.blamed].core.name)
+        return rejection
 
     def set_active(self, is_active: bool) -> None:
         """Note that the call's code resumes, or has left a generator or stream to its reader."""
@@ -143,29 +138,29 @@ class Call(Admission):
 
     def observe(self, outcome: object) -> None:
         """Learn from a reply, without ending the call."""
-        self._hear(outcome)
+        self._read_reply(outcome)
         self._report_now(ends=False, may_wait=True)
 
     def end(
         self, ending: Ending, outcome: object = UNSEEN, keeps_slot: bool = False
     ) -> Rest | None:
         """End an attempt, or all of it but its slot. The caller is to run what this returns."""
-        terms, levels = self.terms, self.levels
+        options, levels = self.options, self.levels
         # A call that an inner limiter never let start has no request on its way to hold for.
-        self.ending = Ending.RETURNED if self.state == CallState.HELD else ending
-        if terms.actual_cost and ending == Ending.RETURNED:
-            outcomes.read_cost(levels, terms, outcome)
-        if terms.pause_on and outcome is not UNSEEN:
-            self._pause = outcomes.read_pause(levels, terms, outcome)
+        self.ending = Ending.RETURNED if self.state == CallState.ADMITTED else ending
+        if options.actual_cost and ending == Ending.RETURNED:
+            outcomes.read_cost(levels, options, outcome)
+        if options.pause_on and outcome is not UNSEEN:
+            self._pause = outcomes.read_pause(levels, options, outcome)
         for level in levels:
             if level.clearance:
-                self._hear(outcome)
+                self._read_reply(outcome)
                 break
-        is_refused = self._vendor_refusal or (self._pause and terms.repeats_after_pause)
+        is_refused = self._vendor_refusal or (self._pause and options.repeats_after_pause)
         goes_again = bool(is_refused and self._may_go_again(outcome))
         ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
-        parts = self._report(ends)
-        return self._deliver(parts, ends, goes_again) if parts or goes_again else None
+        commands = self._report(ends)
+        return self._deliver(commands, ends, goes_again) if commands or goes_again else None
 
     def leave(self, kind: type[BaseException] | None, outcome: object = UNSEEN) -> Rest | None:
         """End the call as a block ends: normally, or by an exception of `kind`. Return as `end`."""
@@ -189,50 +184,50 @@ class Call(Admission):
         if self._wait:
             self._wait.leave()
         self.ending = self.ending or (
-            Ending.RETURNED if self.state == CallState.HELD else Ending.FAILED
+            Ending.RETURNED if self.state == CallState.ADMITTED else Ending.FAILED
         )
         if self.state == CallState.WAITING:
             self.withdraw(self.levels)
         for level in self.levels:
-            if level.clearance and level.receipt:
+            if level.clearance and level.grant:
                 level.note_reply(None, self.arrival)
         self._report_now(True, may_wait and self.state != CallState.WAITING)
 
     def _ask_to_join(self) -> Asking:
-        standing = Standing(Role.JOINS if self.needs_io else Role.PASSES_BY, self.priority)
-        return self.ask([standing] * len(self.levels), self.terms.is_patient)
+        position = Position(Role.JOINS if self.needs_io else Role.PASSES_BY, self.priority)
+        return self.ask([position] * len(self.levels), self.options.is_patient)
 
     def _enter(self) -> None:
         """Take up what the levels have granted."""
-        terms = self.terms
+        options = self.options
         for level in self.levels:
-            take, receipt = level.take, level.receipt
-            assert take and receipt  # noqa: PT018
-            if take.max_in_flight:
-                tasks = level.home.traffic.used_by_tasks
+            acquire, grant = level.acquire, level.grant
+            assert acquire and grant  # noqa: PT018
+            if acquire.max_in_flight:
+                tasks = level.home.callers.used_by_tasks
                 level.slot = SlotUse(tasks, level.key, self.id, level.issuer)
-            if level.slot and terms.nests:
+            if level.slot and options.nests:
                 level.slot.activate()
-            if receipt.learning:
-                level.clearance = receipt.learning
-            if terms.is_estimate:
-                level.home.traffic.open_estimate(level.key, self.id)
-        self.state = CallState.HELD if terms.inner else CallState.STARTED
-        if terms.inner:
+            if grant.learning:
+                level.clearance = grant.learning
+            if options.is_estimate:
+                level.home.callers.open_estimate(level.key, self.id)
+        self.state = CallState.ADMITTED if options.inner else CallState.STARTED
+        if options.inner:
             _latest_held.set(ref(self))
 
     async def _enter_below_others(self) -> None:
         """Enter, and if the body now starts, have the limits stacked above count from now."""
         outer = (latest := _latest_held.get()) and latest()
-        outer = self._outer = outer if outer and outer.terms.inner is self.terms else None
+        outer = self._outer = outer if outer and outer.options.inner is self.options else None
         self._enter()
-        while self.state == CallState.STARTED and outer and outer.state == CallState.HELD:
-            outer.state, renew = CallState.STARTED, Renew(outer.id, outer.terms.hold)
-            parts = [Part(level.issuer, level.key, renew) for level in outer.levels]
-            await outer._send(parts, self.is_async)
+        while self.state == CallState.STARTED and outer and outer.state == CallState.ADMITTED:
+            outer.state, renew = CallState.STARTED, Renew(outer.id, outer.options.hold)
+            commands = [Command(level.issuer, level.key, renew) for level in outer.levels]
+            await outer._send(commands, self.is_async)
             outer = outer._outer
 
-    def _hear(self, outcome: object) -> None:
+    def _read_reply(self, outcome: object) -> None:
         """Note what a reply teaches each level that learns."""
         reader = feedback = self._vendor_refusal = None
         for level in self.levels:
@@ -258,64 +253,64 @@ class Call(Admission):
         if now >= self._told_until:  # A probe that went before its time uses up no retry.
             self._attempts += 1
             self._told_until = now + round(outcomes.wait_told_by(refusal) * SECOND)
-        return self._attempts <= self.terms.retries and self.prepare_repeat(outcome)
+        return self._attempts <= self.options.retries and self.prepare_repeat(outcome)
 
-    def _report(self, ends: bool) -> Sequence[Part]:
+    def _report(self, ends: bool) -> Sequence[Command]:
         """Tell the stores how far the call has come. Return what has yet to go, by I/O."""
-        terms, later = self.terms, []
+        options, later = self.options, []
         if self._pause:  # First, so that nobody gets the freed slot in between.
-            own, pause, self._pause = self.levels[0], Pause(self._pause, terms.pause_reason), 0
-            if own.home.accounts.at_once(own.key, pause) is NEEDS_IO:
-                later.append(Part(own.home.accounts, own.key, pause))
+            own, pause, self._pause = self.levels[0], Pause(self._pause, options.pause_reason), 0
+            if own.home.backend.execute_now(own.key, pause) is NEEDS_IO:
+                later.append(Command(own.home.backend, own.key, pause))
             own.core.listeners.tell_of_pause(own.key, pause.length or 0)
-            own.wake_line()
+            own.wake_queue()
         for level in self.levels:
             issuer, slot_id, answer = level.issuer, 0, None
             if ends and (slot := level.slot):
                 holder, slot_id = slot.issuer or issuer, slot.give_up()
                 # A call can outlive the one that it was nested in, whose slot may be elsewhere.
-                if slot_id and (holder is not issuer or level.receipt is None):
-                    holder.post(
-                        [Part(holder, level.key, Finish(0, PAID, Ending.RETURNED, slot_id))]
+                if slot_id and (holder is not issuer or level.grant is None):
+                    holder.send_later(
+                        [Command(holder, level.key, Release(0, PAID, Ending.RETURNED, slot_id))]
                     )
-                    level.wake_line()
+                    level.wake_queue()
                     slot_id = 0
-            if finish := level.finish(
-                self.id, self.ending, slot_id, terms.first_hold != 0 or self._has_posted
+            if release := level.release(
+                self.id, self.ending, slot_id, options.first_hold != 0 or self._has_sent_later
             ):
-                answer = issuer.at_once(level.key, finish)
+                answer = issuer.execute_now(level.key, release)
                 if answer is NEEDS_IO:
-                    later.append(Part(issuer, level.key, finish))
-                elif terms.refundable and answer:
+                    later.append(Command(issuer, level.key, release))
+                elif options.refundable and answer:
                     level.note_landing(answer[0])
-            if ends and terms.is_estimate and not later:
-                level.home.traffic.close_estimate(level.key, self.id)
-            if level.home.lines and answer is not NEEDS_IO and (finish or terms.is_estimate):
-                level.wake_line()
+            if ends and options.is_estimate and not later:
+                level.home.callers.close_estimate(level.key, self.id)
+            if level.home.queues and answer is not NEEDS_IO and (release or options.is_estimate):
+                level.wake_queue()
         if ends and not later:
             self.state = CallState.OVER
         return later
 
     def _report_now(self, ends: bool, may_wait: bool) -> None:
         """Do as `_report`, from code that cannot await."""
-        parts = self._report(ends)
-        if parts and may_wait and not self.is_async:
-            run_to_end(self._deliver(parts, ends, False))
-        elif parts:
-            for group in in_groups(parts):
-                group[0].accounts.post(group)
-            self._has_posted = True
-            self._wake_lines()
+        commands = self._report(ends)
+        if commands and may_wait and not self.is_async:
+            run_to_end(self._deliver(commands, ends, False))
+        elif commands:
+            for group in in_groups(commands):
+                group[0].backend.send_later(group)
+            self._has_sent_later = True
+            self._wake_queues()
             self._after_delivery(ends)
 
-    async def _deliver(self, parts: Sequence[Part], ends: bool, goes_again: bool) -> bool:
-        """Wait until the stores have `parts`. Then, if it `goes_again`, get it admitted anew."""
-        if parts:
-            await self._send(parts, self.is_async)
+    async def _deliver(self, commands: Sequence[Command], ends: bool, goes_again: bool) -> bool:
+        """Wait until the stores have `commands`. Then, if it `goes_again`, get it admitted anew."""
+        if commands:
+            await self._send(commands, self.is_async)
             self._after_delivery(ends)
         if not goes_again:
             return False
-        refusal, self.refusal, self._vendor_refusal = self._vendor_refusal, None, None
+        refusal, self.rejection, self._vendor_refusal = self._vendor_refusal, None, None
         self.state, self.ending, self.id = CallState.WAITING, Ending.RUNNING, process.next_id()
         for level in self.levels:
             level.start_over()
@@ -325,7 +320,7 @@ class Call(Admission):
 
     async def _back_off(self, refusal: Feedback | None) -> bool:
         """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
-        terms, clock = self.terms, self.clock_owner().home.clock
+        options, clock = self.options, self.clock_owner().home.clock
         learning = [level.learning for level in self.levels if level.learning]
         if refusal is None or not learning:
             return True
@@ -334,13 +329,13 @@ class Call(Admission):
             refusal.retry_after or 0,
         )
         if (
-            terms.max_wait is not None
-            and self._waited + max(delay, asked * SECOND) > terms.max_wait
+            options.max_wait is not None
+            and self._waited + max(delay, asked * SECOND) > options.max_wait
         ):
             return False
         if (
-            terms.max_vendor_wait
-            and self.waited_for_vendor + asked * SECOND > terms.max_vendor_wait
+            options.max_vendor_wait
+            and self.waited_for_vendor + asked * SECOND > options.max_vendor_wait
         ):
             return False
         if not all(each.keeps_place for each in learning):
@@ -352,40 +347,42 @@ class Call(Admission):
             self.waited_for_vendor += slept if asked else 0
         return self.arrival >= self.levels[0].core.cancelled_before
 
-    async def _send(self, parts: Sequence[Part], is_async: bool) -> None:
-        for group in in_groups(parts):
+    async def _send(self, commands: Sequence[Command], is_async: bool) -> None:
+        for group in in_groups(commands):
             try:
-                answers = await group[0].accounts.run(group, is_async, self._wake_lines)
+                answers = await group[0].backend.execute(group, is_async, self._wake_queues)
             except Exception as error:
                 log_failure(self.levels[0].core.name, "settling a call", error)
                 continue
-            stamps = {part.accounts: answer for part, answer in zip(group, answers, strict=True)}
+            stamps = {
+                command.backend: answer for command, answer in zip(group, answers, strict=True)
+            }
             for level in self.levels:
                 answer = stamps.get(level.issuer)
                 level.note_landing(answer[0] if isinstance(answer, Sequence) else answer)
 
     def _after_delivery(self, ends: bool) -> None:
         for level in self.levels:
-            if ends and self.terms.is_estimate:
-                level.home.traffic.close_estimate(level.key, self.id)
-            if self.terms.is_estimate or level.charges.learns:  # There is more news by now.
-                level.wake_line()
+            if ends and self.options.is_estimate:
+                level.home.callers.close_estimate(level.key, self.id)
+            if self.options.is_estimate or level.charges.learns:  # There is more news by now.
+                level.wake_queue()
         if ends:
             self.state = CallState.OVER
 
-    def _wake_lines(self) -> None:
+    def _wake_queues(self) -> None:
         for level in self.levels:
-            level.wake_line()
+            level.wake_queue()
 
-    def _tell_of(self, refusal: Refusal | None, waited: int) -> None:
+    def _tell_of(self, rejection: Rejection | None, waited: int) -> None:
         own = self.levels[0]
-        name = self.levels[self.blamed if refusal else 0].core.name
-        if self.terms.has_end and (not refusal):
+        name = self.levels[self.blamed if rejection else 0].core.name
+        if self.options.has_end and (not rejection):
             for level in self.levels:
                 if (running := level.core.listeners.running) is not None:
                     # A WeakSet's callback is in Python, and so would swallow a signal's exception.
                     running.add(ref(self, running.discard))
-        own.core.listeners.tell_of_decision(name, own.key, self.cost, refusal, waited)
+        own.core.listeners.tell_of_decision(name, own.key, self.cost, rejection, waited)
 
 
 def count_running(core: Core) -> int:
@@ -393,7 +390,7 @@ def count_running(core: Core) -> int:
     running = core.listeners.running
     calls = (reference() for reference in running.copy()) if running else ()
     return sum(
-        call is not None and call.state in (CallState.HELD, CallState.STARTED) for call in calls
+        call is not None and call.state in (CallState.ADMITTED, CallState.STARTED) for call in calls
     )
 
 
@@ -402,7 +399,7 @@ def run_rest(rest: Rest | None) -> bool:
     return rest is not None and run_to_end(rest)
 
 
-def exceeded(refusal: Refusal, key: Any, name: str | None) -> ThrottleError:
+def exceeded(rejection: Rejection, key: Any, name: str | None) -> ThrottleError:
     """Return the error for a call that is refused."""
-    details = {"key": key, "name": name, "rule": refusal.rule, "reason": refusal.reason}
-    return RateLimitExceeded(refusal.retry_after, **details)
+    details = {"key": key, "name": name, "rule": rejection.rule, "reason": rejection.reason}
+    return RateLimitExceeded(rejection.retry_after, **details)

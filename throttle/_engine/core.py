@@ -18,7 +18,7 @@ from ..stores.base import key_check_of
 from .home import Home, Storage, open_home
 from .hosts import Hosts
 from .labels import Labels
-from .line import lines
+from .line import scheduler
 from .listeners import Listeners
 from .policy import Policy, Tiers
 
@@ -30,14 +30,14 @@ class Core:
     """What calls pass through.
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
-    `accounts.take`. The table stays empty if the limiter uses a feature that needs more. A limiter
-    `is_simple` if admitting a call involves no I/O, no parent and no setting in its record.
+    `backend.try_acquire`. The table stays empty if the limiter uses a feature that needs more. A
+    limiter `is_simple` if admitting a call involves no I/O, no parent and no setting in its record.
     `policy` is `own_policy`, unless that is overridden.
     """
 
     __slots__ = (
         *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
-        *("home", "accounts", "waiting", "shortcut", "needs_io", "is_simple"),
+        *("home", "backend", "waiting", "shortcut", "needs_io", "is_simple"),
         *("own_policy", "hosts", "labels", "is_unused"),
         *("_homes", "_children", "__weakref__"),
     )
@@ -65,7 +65,7 @@ class Core:
         """Keep usage in `storage` from now on."""
         own = self.home_in(storage, key_check_of(storage.store))
         self.storage = storage
-        self.hosts = own.traffic.hosts
+        self.hosts = own.callers.hosts
         self.is_unused = not storage.is_chosen  # in this process, if it might share no quota
         self._homes: dict[Move | None, Home] = {None: own}
         with _moves.lock:
@@ -75,7 +75,7 @@ class Core:
     def home_in(self, storage: Storage, check_key: Callable[[Hashable], None]) -> Home:
         """Return a home for this limiter."""
         home = open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
-        home.accounts.record.add(self)
+        home.backend.settings.add(self)
         return home
 
     def note_first_use(self) -> None:
@@ -108,7 +108,7 @@ class Core:
         if parent:
             parent._children = parent._children or WeakSet()
             parent._children.add(self)
-            parent.home.traffic.has_children = True
+            parent.home.callers.has_children = True
         self._refresh()
 
     def follow_moves(self) -> None:
@@ -122,13 +122,13 @@ class Core:
     def replace_rules(self, model: Policy, rules: Rules | None, tiers: Tiers | None) -> None:
         """Follow `model` with other rules or tiers, for waiting calls too."""
         self.own_policy = model.replacing(rules, tiers, self._stopwatch())
-        self.follow_record()
+        self.follow_settings()
 
-    def follow_record(self) -> None:
+    def follow_settings(self) -> None:
         """Take up a change of rules or settings, for waiting calls too."""
         self._refresh()
         for home in self._homes.values():
-            lines.wake_all(home.lines)
+            scheduler.wake_all(home.queues)
 
     def describe(self) -> dict[str, Any]:
         """Return what a shell is to know of its options."""
@@ -145,7 +145,7 @@ class Core:
 
     def waiters(self) -> list[tuple[Hashable, int, str]]:
         """Return each key that has waiters in this process, how many, and why."""
-        return lines.waiters(self.home.lines)
+        return scheduler.waiters(self.home.queues)
 
     def parent_key_of(self, key: Hashable) -> Hashable:
         """Return the key that a key's calls have in the parent."""
@@ -160,8 +160,8 @@ class Core:
         """Turn away the calls that wait here, or in a limiter within this one."""
         self.cancelled_before = process.next_id()
         for home in self._homes.values():
-            lines.wake_all(home.lines, everyone=True)
-            home.traffic.end_backoffs()
+            scheduler.wake_all(home.queues, everyone=True)
+            home.callers.end_backoffs()
         for child in self.children():
             child.cancel_waiting()
 
@@ -201,15 +201,15 @@ class Core:
 
     def _refresh(self) -> None:
         self.home = home = next(reversed(self._homes.values()))
-        self.accounts, self.waiting = home.accounts, home.lines
-        home.traffic.has_children |= bool(self._children)
+        self.backend, self.waiting = home.backend, home.queues
+        home.callers.has_children |= bool(self._children)
         # A test's home in memory must still refuse the keys that the real store would.
-        checks_keys = home.accounts.needs_io or home.check_key is check_hashable
-        record, policy = home.accounts.record, self.own_policy
-        if overrides := {field: each for field, each in record.settings.items() if each.rules}:
+        checks_keys = home.backend.needs_io or home.check_key is check_hashable
+        settings, policy = home.backend.settings, self.own_policy
+        if overrides := {field: each for field, each in settings.in_force.items() if each.rules}:
             policy = policy.overridden(overrides, self._stopwatch())
-        self.policy, has_settings = policy, bool(record.settings)
-        self.needs_io: bool = home.accounts.needs_io or bool(self.parent and self.parent.needs_io)
+        self.policy, has_settings = policy, bool(settings.in_force)
+        self.needs_io: bool = home.backend.needs_io or bool(self.parent and self.parent.needs_io)
         self.is_simple = not (self.needs_io or self.parent or has_settings)
         has_features = self.listeners.all or policy.max_in_flight or policy.learning
         checks_calls = self.is_unused or self.hosts.is_in_use or self.labels.is_in_use(home)

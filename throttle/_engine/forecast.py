@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._ledger.usage import NOBODY, Host, Usage
+from .._ledger.usage import NOBODY, Environment, Usage
 from .._model.charges import Charge, Charges, Rate
 from .._model.checks import MAX_WAIT, Cost
-from .._model.operations import Peek, Refusal, Role, Standing, Take
+from .._model.operations import Acquire, Inspect, Position, Rejection, Role
 from .._model.rule import Rule
 from .._system.clock import Timeline
-from ..stores.base import Part
+from ..stores.base import Command
 from .level import Level
 
 _SAMPLES = 40  # of when a sliding window's usage runs out, which is then right to 2.5%
@@ -27,12 +27,12 @@ class _Phase(NamedTuple):
 
 async def time_under_rules(level: Level, calls: int, cost: Cost, paused_for: int) -> int:
     """Return the microseconds until the last of so many calls would start."""
-    timeline, record = Timeline(level.home.accounts.clock), level.home.accounts.record
+    timeline, settings = Timeline(level.home.backend.clock), level.home.backend.settings
     now = timeline.now() + timeline.unix_offset()
     phases = [_Phase(now + MAX_WAIT, level.charges.items)]
     if ends := level.tier.ends:
         own = level.policy.resolve(level.tier.own, cost, query=True)
-        override_ends = now + max(ends.values()) - record.now()
+        override_ends = now + max(ends.values()) - settings.now()
         phases = [_Phase(override_ends, level.charges.items), _Phase(now + MAX_WAIT, own.items)]
     past = [
         (rate, now - age, amount)
@@ -45,13 +45,13 @@ async def time_under_rules(level: Level, calls: int, cost: Cost, paused_for: int
 
 async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tuple[int, int]]:
     """Return the ages and amounts of charges that would leave a meter as the store's is."""
-    accounts = level.home.accounts
+    backend = level.home.backend
 
-    def asking_for(amount: int) -> Part:
+    def asking_for(amount: int) -> Command:
         charges = Charges([(rule, rate, None, amount)], {rule.unit: 1}, False, None)
-        return Part(accounts, level.key, Peek(Take(charges, standing=Standing(Role.SKIPS))))
+        return Command(backend, level.key, Inspect(Acquire(charges, position=Position(Role.SKIPS))))
 
-    (found,) = await accounts.run([asking_for(1)], False)
+    (found,) = await backend.execute([asking_for(1)], False)
     left, reset_after = found.usage[0]
     if not (used := rate.size - left):
         return []
@@ -64,8 +64,8 @@ async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tup
     step = -(-used // _SAMPLES)
     decides = (need - left - 1) % rate.size + 1
     freed = sorted({*range(step, used, step), min(decides, used), used})
-    answers = await accounts.run([asking_for(left + each) for each in freed], False)
-    waits = (each.refusal.wait if each.refusal else 0 for each in answers)
+    answers = await backend.execute([asking_for(left + each) for each in freed], False)
+    waits = (each.rejection.wait if each.rejection else 0 for each in answers)
     return [
         (rate.window - min(wait, reset_after), each - before)
         for before, each, wait in zip([0, *freed], freed, waits, strict=False)
@@ -75,25 +75,25 @@ async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tup
 def _last_start(
     past: Sequence[tuple[Rate, int, int]], phases: Sequence[_Phase], calls: int, start: int
 ) -> int:
-    usage, now, left = Usage(Host()), start, calls
+    usage, now, left = Usage(Environment()), start, calls
     for rate, at, amount in past:
         usage.charge(rate, at, amount, False)
     halfway = now, left
     for step in range(_MOST_STEPS):
         ends, items = next((each for each in phases if now < each.ends), phases[-1])
-        take = _take_of(items, 1)
-        usage.counted = take.charges.in_use  # so that it starts no rate from another's calls
-        verdict = usage.fit_rules(take, now, NOBODY, False)
-        if isinstance(verdict, Refusal):
-            now = min(now + verdict.wait, max(ends, now + 1))
+        acquire = _acquire_of(items, 1)
+        usage.counted = acquire.charges.in_use  # so that it starts no rate from another's calls
+        result = usage.fit_rules(acquire, now, NOBODY, False)
+        if isinstance(result, Rejection):
+            now = min(now + result.wait, max(ends, now + 1))
             continue
         rooms = (
             _room(usage, rate, now) // item[3]
-            for rate, item in zip(verdict, items, strict=True)
+            for rate, item in zip(result, items, strict=True)
             if item[3]
         )
         together = max(1, min(left, *rooms, left))
-        usage.spend(_take_of(items, together), verdict, now)
+        usage.spend(_acquire_of(items, together), result, now)
         if not (left := left - together):
             return now
         halfway = (now, left) if step <= _MOST_STEPS // 2 else halfway
@@ -113,9 +113,11 @@ def _last_start(
     return max(at_this_pace, *(_last_start(past, each, calls, start) for each in alone))
 
 
-def _take_of(items: Sequence[Charge], calls: int) -> Take:
+def _acquire_of(items: Sequence[Charge], calls: int) -> Acquire:
     scaled = [(rule, main, burst, calls * amount) for rule, main, burst, amount in items]
-    return Take(Charges(scaled, {rule.unit: amount for rule, _, _, amount in scaled}, False, None))
+    return Acquire(
+        Charges(scaled, {rule.unit: amount for rule, _, _, amount in scaled}, False, None)
+    )
 
 
 def _room(usage: Usage, rate: Rate, now: int) -> int:

@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 from .._system.clock import ClockLike, wait_clock_of
 from .._system.locks import Guarded
 from .._system.sleepers import Sleeper
-from ..stores.base import Accounts, OnFailure, OnStoreError, Store, open_accounts
-from ..stores.memory.accounts import MemoryAccounts
+from ..stores.base import Backend, OnFailure, OnStoreError, Store, open_backend
+from ..stores.memory.accounts import MemoryBackend
 from .hosts import Hosts
-from .places import LinesByKey
+from .places import QueuesByKey
 from .slots import SlotUse
 
 _EVERY_KEY: Any = object()
@@ -30,12 +30,12 @@ class Storage(NamedTuple):
     is_chosen: bool = False
 
 
-class Traffic(Guarded):
+class Callers(Guarded):
     """This process's calls on one limiter's accounts, whichever limiter object they came by."""
 
     def __init__(self) -> None:
         super().__init__(borrowed=True)
-        self.lines: LinesByKey = {}  # empty when nobody waits
+        self.queues: QueuesByKey = {}  # empty when nobody waits
         self.used_by_tasks: set[SlotUse] = set()
         self.estimates: dict[Hashable, set[int]] = {}  # the calls that may yet bring a refund
         self.backing_off: dict[Sleeper, Hashable] = {}  # refused calls, and their keys
@@ -49,7 +49,7 @@ class Traffic(Guarded):
                 sleeper.wake()
 
     def after_fork(self) -> None:
-        for each in (self.lines, self.used_by_tasks, self.estimates, self.backing_off):
+        for each in (self.queues, self.used_by_tasks, self.estimates, self.backing_off):
             each.clear()
 
     def open_estimate(self, key: Hashable, call_id: int) -> None:
@@ -69,19 +69,19 @@ class Traffic(Guarded):
 class Home:
     """A limiter has its own, and a test can move it to another for a while."""
 
-    __slots__ = ("accounts", "traffic", "lines", "clock", "check_key")
+    __slots__ = ("backend", "callers", "queues", "clock", "check_key")
 
     def __init__(
-        self, accounts: Accounts, traffic: Traffic, check_key: Callable[[Hashable], None]
+        self, backend: Backend, callers: Callers, check_key: Callable[[Hashable], None]
     ) -> None:
-        self.accounts = accounts
-        self.traffic = traffic
-        self.lines = traffic.lines
-        self.clock = wait_clock_of(accounts.clock)
+        self.backend = backend
+        self.callers = callers
+        self.queues = callers.queues
+        self.clock = wait_clock_of(backend.clock)
         self.check_key = check_key
 
 
-_traffic: WeakValueDictionary[tuple[Store, str], Traffic] = WeakValueDictionary()
+_callers: WeakValueDictionary[tuple[Store, str], Callers] = WeakValueDictionary()
 
 
 def open_home(
@@ -90,6 +90,6 @@ def open_home(
     """Return the home of the limiter `name`, without doing I/O."""
     store, mode, clock, _ = storage
     if store is None or name is None:
-        return Home(MemoryAccounts(clock), Traffic(), check_key)
-    accounts = open_accounts(store, name, clock, mode, on_failure)
-    return Home(accounts, _traffic.setdefault((store, name), Traffic()), check_key)
+        return Home(MemoryBackend(clock), Callers(), check_key)
+    backend = open_backend(store, name, clock, mode, on_failure)
+    return Home(backend, _callers.setdefault((store, name), Callers()), check_key)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._model.checks import SECOND, check_callback
-from .._model.operations import Note
+from .._model.operations import SetFields
 from .._system.clock import real_seconds
-from ..stores.base import Part
-from ..stores.record import LABEL
+from ..stores.base import Command
+from ..stores.settings import LABEL_FIELD
 from .home import Home
 from .listeners import log_failure
 
@@ -30,11 +30,11 @@ class Labels:
         self._due: dict[Hashable, float] = {}
 
     def is_in_use(self, home: Home) -> bool:
-        return self.label is not None and home.accounts.needs_io
+        return self.label is not None and home.backend.needs_io
 
     def note_call(self, home: Home, key: Hashable, span: int, name: str | None) -> None:
         """Have the label outlast a call whose usage counts for `span` microseconds."""
-        label = self.label or (home.traffic.hosts.is_in_use and home.traffic.hosts.label_of)
+        label = self.label or (home.callers.hosts.is_in_use and home.callers.hosts.label_of)
         if not label or (now := real_seconds()) < self._due.get(key, 0):
             return
         if len(self._due) >= _MOST_REMEMBERED:
@@ -46,5 +46,5 @@ class Labels:
             log_failure(name, "label", error)
             return
         if text:
-            note = Note({LABEL: (text, span + _REFRESH * SECOND)}, (LABEL,))
-            home.accounts.post([Part(home.accounts, key, note)])
+            update = SetFields({LABEL_FIELD: (text, span + _REFRESH * SECOND)}, (LABEL_FIELD,))
+            home.backend.send_later([Command(home.backend, key, update)])

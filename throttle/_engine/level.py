@@ -8,35 +8,35 @@ from typing import TYPE_CHECKING, Any
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import Ending, Finish, Receipt, Refusal, Take
-from ..stores.base import Accounts
+from .._model.operations import Acquire, Ending, Grant, Rejection, Release
+from ..stores.base import Backend
 from .core import Core
-from .line import lines
-from .places import Lane, Stop
+from .line import scheduler
+from .options import QUERY, CallOptions
+from .places import QueueKind, Stage
 from .policy import Tier
 from .slots import SlotUse
-from .terms import QUERY, Terms
 
 if TYPE_CHECKING:
     from .._learning.calls import LearningCall
 
-_USUAL_LANE = Lane()
-_TOO_LARGE = 1  # the lane of calls that wait for an override to end
+_USUAL_KIND = QueueKind()
+_TOO_LARGE = 1  # the subqueue of calls that wait for an override to end
 
 
 class Level:
     """One call at one limiter.
 
-    `take` is set while the store may have something of a call that is not yet admitted, and
-    `receipt` once it is. `issuer` is the accounts that gave that. If the limiter learns,
+    `acquire` is set while the store may have something of a call that is not yet admitted, and
+    `grant` once it is. `issuer` is the accounts that gave that. If the limiter learns,
     `clearance` is set until the attempt's reply has been read, and `report` until that is sent.
     """
 
     # Most calls leave these as they are, and so need not set them.
-    take: Take | None = None
-    receipt: Receipt | None = None
+    acquire: Acquire | None = None
+    grant: Grant | None = None
     slot: SlotUse | None = None
-    lane = 0  # that it was last refused for
+    subqueue = 0  # that it was last refused for
     learning: LearningCall | None = None
     clearance: Any = None
     report: object = None
@@ -61,7 +61,7 @@ class Level:
             core.note_first_use()
         self.core = core
         self.home = home = core.home
-        self.issuer: Accounts = home.accounts
+        self.issuer: Backend = home.backend
         self.key = key
         self.policy = policy = core.policy
         self._tier_name = tier
@@ -69,18 +69,18 @@ class Level:
             home.check_key(key)
         self.tier: Tier = policy.tier_for(key, tier)
         self.charges: Charges = policy.resolve(self.tier, cost, query)
-        if home.accounts.needs_io and not query:
+        if home.backend.needs_io and not query:
             core.labels.note_call(home, key, self.charges.span, core.name)
         if policy.learning:
             self.learning = policy.learning.for_call(key, route, core.name)
 
-    def question(self, terms: Terms = QUERY, is_patient: bool = False) -> object:
+    def question(self, options: CallOptions = QUERY, is_patient: bool = False) -> object:
         """Return what to ask the account's learning, if the limiter learns."""
-        has_deadline = bool(terms.max_wait or terms.max_vendor_wait)
-        return self.learning and self.learning.before(terms.has_end, is_patient, has_deadline)
+        has_deadline = bool(options.max_wait or options.max_vendor_wait)
+        return self.learning and self.learning.before(options.has_end, is_patient, has_deadline)
 
     def note_reply(self, feedback: Feedback | None, caller: int) -> None:
-        """Note what became of the attempt, for the next `finish` to send."""
+        """Note what became of the attempt, for the next `release` to send."""
         if self.learning:
             clearance, self.clearance = self.clearance, None
             self.report = self.learning.after(clearance, feedback, self.charges.costs, caller)
@@ -91,29 +91,29 @@ class Level:
         self.tier = policy.tier_for(self.key, self._tier_name if policy.tiers else None)
         self.charges = policy.resolve(self.tier, cost, query)
 
-    def held_back(self, cost: Cost, query: bool) -> Refusal | None:
+    def held_back(self, cost: Cost, query: bool) -> Rejection | None:
         """Take up the latest settings, and return why they stop the call, if they do."""
-        record = self.home.accounts.record
-        pause = record.refusal()
+        settings = self.home.backend.settings
+        pause = settings.rejection()
         if self.policy is not self.core.policy:
             self.follow_policy(cost, query)
         if too_large := self.charges.too_large:
             ends, rule = too_large
-            if not pause or pause.wait < ends - record.now():  # Smaller calls go by meanwhile.
-                return Refusal(max(1, ends - record.now()), rule, lane=_TOO_LARGE)
+            if not pause or pause.wait < ends - settings.now():  # Smaller calls go by meanwhile.
+                return Rejection(max(1, ends - settings.now()), rule, subqueue=_TOO_LARGE)
         return pause
 
     def follow_home(self) -> None:
         """Go where the limiter lives now, for a call that was made ready earlier."""
         self.home = self.core.home
-        self.issuer = self.home.accounts
+        self.issuer = self.home.backend
 
     def start_over(self) -> None:
         """Forget an attempt that has ended."""
-        self.take = self.receipt = self.slot = self._costs = None
+        self.acquire = self.grant = self.slot = self._costs = None
 
     def correct(self, actual_costs: dict[str, int]) -> None:
-        """Note what the call really cost, for the next `finish` to send."""
+        """Note what the call really cost, for the next `release` to send."""
         self._changes, self._costs = self._changes or {}, self._costs or {}
         for unit, actual in actual_costs.items():
             estimate = self.charges.costs.get(unit, 0)
@@ -122,35 +122,37 @@ class Level:
             self._costs[unit] = (counted + change, refundable + min(change, 0))
             self._changes[unit] = self._changes.get(unit, 0) + change
 
-    def finish(self, call_id: int, ending: Ending, slot_id: int, even_so: bool) -> Finish | None:
+    def release(self, call_id: int, ending: Ending, slot_id: int, even_so: bool) -> Release | None:
         """Return what tells the `issuer` the news, once. With none, return it only `even_so`."""
-        receipt, changes, report = self.receipt, self._changes, self.report
-        if receipt is None:
+        grant, changes, report = self.grant, self._changes, self.report
+        if grant is None:
             return None
         by_rate: Sequence[tuple[Rate, int]] = ()
         if report:
             self.report = None
         if changes:
             self._changes = None
-            paid = zip(receipt.payers, self.charges.items, strict=True)
+            paid = zip(grant.payers, self.charges.items, strict=True)
             by_rate = [(payer, n) for payer, (rule, *_) in paid if (n := changes.get(rule.unit))]
         if even_so or slot_id or by_rate or report:
-            return Finish(call_id, receipt, ending, slot_id, by_rate, report)
+            return Release(call_id, grant, ending, slot_id, by_rate, report)
         return None
 
     def note_landing(self, stamp: int | None) -> None:
         """Note when the call's charge lands, since a later refund must say."""
-        if (old := self.receipt) and stamp is not None and stamp != old.stamp:
-            self.receipt = Receipt(old.payers, stamp, old.epoch, old.learning, old.from_stand_in)
+        if (old := self.grant) and stamp is not None and stamp != old.stamp:
+            self.grant = Grant(old.payers, stamp, old.epoch, old.learning, old.from_fallback)
 
-    def wake_line(self, but: int = 0) -> None:
+    def wake_queue(self, but: int = 0) -> None:
         """Have the key's waiters look at what has changed."""
-        if self.key in self.home.lines:
-            lines.wake(self.home.lines, self.key, but)
+        if self.key in self.home.queues:
+            scheduler.wake(self.home.queues, self.key, but)
 
-    def stop_for_lane(self, number: int, lane: int) -> Stop:
-        """Return the line of the calls that are stopped for the same reason, while others go."""
-        return Stop(self.home.lines, self.key, Lane(number=lane), number, self.charges.costs)
+    def subqueue_stage(self, number: int, subqueue: int) -> Stage:
+        """Return the queue of the calls that are stopped for the same reason, while others go."""
+        return Stage(
+            self.home.queues, self.key, QueueKind(number=subqueue), number, self.charges.costs
+        )
 
 
 def levels_of(
@@ -172,21 +174,21 @@ def levels_of(
     return levels
 
 
-def stops_of(levels: Sequence[Level], has_end: bool) -> list[Stop]:
-    """Return the lines that a call must get through."""
-    stops, is_nested = [], False
+def stages_of(levels: Sequence[Level], has_end: bool) -> list[Stage]:
+    """Return the queues that a call must get through."""
+    stages, is_nested = [], False
     for level in levels:
         is_nested = is_nested or level.slot is not None
     for number, level in enumerate(levels):
-        table, key, charges = level.home.lines, level.key, level.charges
+        table, key, charges = level.home.queues, level.key, level.charges
         slots = 1 if has_end and level.policy.max_in_flight else 0
-        lane = Lane(charges.exempt, is_nested) if charges.exempt or is_nested else _USUAL_LANE
+        kind = QueueKind(charges.exempt, is_nested) if charges.exempt or is_nested else _USUAL_KIND
         if number == 0:
-            stops.append(Stop(table, key, lane, 0, charges.costs, slots))
-        if number or level.home.traffic.has_children:
+            stages.append(Stage(table, key, kind, 0, charges.costs, slots))
+        if number or level.home.callers.has_children:
             # A turn weighs the time that its cost takes to come back, under the tightest rule.
             times = (amount * rate.window / rate.count for _, rate, _, amount in charges.items)
             weight = max(times, default=charges.costs[REQUESTS]) or 1.0
-            lane = lane._replace(is_for_turns=True)
-            stops.append(Stop(table, key, lane, number, charges.costs, slots, weight))
-    return stops
+            kind = kind._replace(is_for_turns=True)
+            stages.append(Stage(table, key, kind, number, charges.costs, slots, weight))
+    return stages

@@ -7,7 +7,7 @@ from weakref import ref
 from .._model import causes
 from .._model.checks import SECOND, Cost
 from .._model.events import Event, Listener, log
-from .._model.operations import Refusal
+from .._model.operations import Rejection
 from .._system.process import raise_if_from_signal
 
 
@@ -40,13 +40,13 @@ class Listeners:
         name: str | None,
         key: Hashable,
         cost: Cost,
-        refusal: Refusal | None,
+        rejection: Rejection | None,
         waited: int = 0,
     ) -> None:
         """Say that a call was allowed, or that the limiter `name` rejected it."""
         call = (name, key, cost, waited / SECOND)
-        if refusal:
-            why = (refusal.retry_after, refusal.rule, refusal.reason, refusal.cause)
+        if rejection:
+            why = (rejection.retry_after, rejection.rule, rejection.reason, rejection.cause)
             self.tell(Event("rejected", *call, *why))
         else:
             self.tell(Event("allowed", *call))

@@ -9,7 +9,7 @@ from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.feedback import NOTHING_TO_READ, Feedback, Reader, max_pause_of
 from .level import Level
 from .listeners import log_failure
-from .terms import Terms
+from .options import CallOptions
 
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
@@ -24,20 +24,20 @@ def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
         level.correct(costs)
 
 
-def read_cost(levels: Sequence[Level], terms: Terms, result: object) -> None:
+def read_cost(levels: Sequence[Level], options: CallOptions, result: object) -> None:
     """Note what `actual_cost` makes of a result."""
     try:
-        if terms.actual_cost and (actual := terms.actual_cost(result)) is not None:
+        if options.actual_cost and (actual := options.actual_cost(result)) is not None:
             correct(levels, actual)
     except Exception as error:
         log_failure(levels[0].core.name, "actual_cost", error)
 
 
-def read_pause(levels: Sequence[Level], terms: Terms, outcome: object) -> int:
+def read_pause(levels: Sequence[Level], options: CallOptions, outcome: object) -> int:
     """Return the microseconds that `pause_on` asks for."""
     try:
-        is_wanted = terms.pause_on and not isinstance(outcome, ThrottleError)
-        seconds = terms.pause_on(outcome) if terms.pause_on and is_wanted else None
+        is_wanted = options.pause_on and not isinstance(outcome, ThrottleError)
+        seconds = options.pause_on(outcome) if options.pause_on and is_wanted else None
         return 0 if seconds is None else duration(seconds, "the answer of pause_on")
     except Exception as error:
         log_failure(levels[0].core.name, "pause_on", error)

@@ -1,4 +1,4 @@
-"""One line, and a caller's place in it. Use them under the lock of `lines`."""
+"""One queue, and a caller's place in it. Use them under the lock of `scheduler`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Literal, NamedTuple
 
 from .._model import causes
 from .._model.errors import StoreUnavailable
-from .._model.operations import Refusal
+from .._model.operations import Rejection
 from .._system.sleepers import Sleeper
 
 _WIDEST = 4096
 
 
-class PlaceState(Enum):
-    """`Lines` makes every transition, and docs/architecture.md lists them."""
+class WaiterState(Enum):
+    """`Scheduler` makes every transition, and docs/architecture.md lists them."""
 
     QUEUED = auto()
     CALLED = auto()
@@ -27,11 +27,11 @@ class PlaceState(Enum):
     GONE = auto()
 
 
-HAS_TURN = (PlaceState.CALLED, PlaceState.ASKING, PlaceState.SENT)
+HAS_TURN = (WaiterState.CALLED, WaiterState.ASKING, WaiterState.SENT)
 
 
-class Lane(NamedTuple):
-    """Which of a key's lines. A call that is exempt, or has a slot, waits behind no others."""
+class QueueKind(NamedTuple):
+    """Which of a key's queues. A call that is exempt, or has a slot, waits behind no others."""
 
     is_exempt: bool = False
     is_nested: bool = False
@@ -40,132 +40,135 @@ class Lane(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A place's claim in one line. The least goes first."""
+    """A place's claim in one queue. The least goes first."""
 
     rank: int  # minus the priority
     turn: float
     order: int
-    place: Place
+    waiter: Waiter
 
 
-LinesByKey = dict[Hashable, dict[Lane, "Line"]]
+QueuesByKey = dict[Hashable, dict[QueueKind, "WaitQueue"]]
 
 
-class Stop(NamedTuple):
-    """A line that a call must get through, and what the call asks of that level."""
+class Stage(NamedTuple):
+    """A queue that a call must get through, and what the call asks of that level."""
 
-    table: LinesByKey
+    table: QueuesByKey
     key: Hashable
-    lane: Lane
+    kind: QueueKind
     level: int
     costs: Mapping[str, int]
     slots: int = 0
     weight: float = 0.0  # how far its turn puts back the next turn of its key
 
-    def line(self) -> Line | None:
-        """Return the line, if anyone is in it."""
-        lanes = self.table.get(self.key)
-        return lanes.get(self.lane) if lanes else None
+    def queue(self) -> WaitQueue | None:
+        """Return the queue, if anyone is in it."""
+        kinds = self.table.get(self.key)
+        return kinds.get(self.kind) if kinds else None
 
 
-class Place:
-    """One caller, on its way through `stops`.
+class Waiter:
+    """One caller, on its way through `stages`.
 
-    It has been let through each line of its `path`, except the last if it has an `entry` there.
+    It has been let through each queue of its `path`, except the last if it has an `entry` there.
     Once through them all it has its turn, and may ask the store. `deadline` is on the limiter's
     clock, and `expected` is the real time by which it should be heard from. `fates` are the
     outages that it would share, and `dismissal` tells it to stop waiting.
     """
 
     __slots__ = (
-        *("sleeper", "stops", "priority", "order", "deadline", "fates"),
+        *("sleeper", "stages", "priority", "order", "deadline", "fates"),
         *("state", "path", "entry", "expected", "dismissal"),
     )
 
     def __init__(
-        self, sleeper: Sleeper, stops: list[Stop], priority: int, order: int, deadline: int | None
+        self, sleeper: Sleeper, stages: list[Stage], priority: int, order: int, deadline: int | None
     ) -> None:
         self.sleeper = sleeper
-        self.stops = stops
+        self.stages = stages
         self.priority = priority
         self.order = order
         self.deadline = deadline
         self.fates: list[Hashable] | None = None  # None if it asks without I/O
-        self.state = PlaceState.QUEUED
-        self.path: list[Line] = []
+        self.state = WaiterState.QUEUED
+        self.path: list[WaitQueue] = []
         self.entry: Entry | None = None
         self.expected = math.inf
         self.dismissal: StoreUnavailable | Literal["late"] | None = None
 
-    def __lt__(self, other: Place) -> bool:
+    def __lt__(self, other: Waiter) -> bool:
         return False  # A retried call can tie with the entry that it left behind.
 
 
-class Line:
-    """The callers of one key and lane. It is blocked if it has a `refusal`, and else flowing.
+class WaitQueue:
+    """The callers of one key and subqueue. It is blocked if it has a `rejection`, and else flowing.
 
-    Those who are `through` are at the front: asking, or on their way to a parent. A blocked line
-    lets one through. A flowing line on a shared store widens, so that they ask together.
+    Those who are `through` are at the front: asking, or on their way to a parent. A blocked queue
+    lets one through. A flowing queue on a shared store widens, so that they ask together.
     """
 
     __slots__ = (
-        *("stop", "members", "through", "costs", "slots", "width", "refusal", "due", "turn"),
-        *("last_turn", "loop", "quiet_until", "_queue", "_deadlines", "_passes", "_last_run"),
-        *("is_regrouping", "last_refusal", "blocked_by_vendor", "has_warned"),
+        *("stage", "members", "through", "costs", "slots", "width", "rejection", "due", "turn"),
+        *("last_turn", "loop", "quiet_until", "_heap", "_deadlines", "_passes", "_last_run"),
+        *("is_regrouping", "last_rejection", "blocked_by_vendor", "has_warned"),
     )
 
-    def __init__(self, stop: Stop, loop: object) -> None:
-        self.stop = stop
-        self.members: dict[Place, Stop] = {}
-        self.through: dict[Place, Entry] = {}
+    def __init__(self, stage: Stage, loop: object) -> None:
+        self.stage = stage
+        self.members: dict[Waiter, Stage] = {}
+        self.through: dict[Waiter, Entry] = {}
         self.costs: dict[str, int] = {}  # of all members
         self.slots = 0
         self._passes = self._last_run = 0  # since it was last blocked, and before that
         self.width = 1
         self.is_regrouping = False  # whether all who are through must be back before the next goes
-        self.refusal: Refusal | None = None
-        self.last_refusal: Refusal | None = None
+        self.rejection: Rejection | None = None
+        self.last_rejection: Rejection | None = None
         self.due: int | None = None  # The front is certain not to pass before this time.
         self.turn = 0.0  # that of the latest to pass
-        self.last_turn: tuple[Line | None, float] = (None, 0.0)  # of its callers, in the next line
+        self.last_turn: tuple[WaitQueue | None, float] = (
+            None,
+            0.0,
+        )  # of its callers, in the next queue
         self.loop = loop  # that of its first member
         self.quiet_until: int | None = None  # for the log
         self.has_warned = False
-        self.blocked_by_vendor = 0  # the time, in all, for which refusals have held it up
-        self._queue: list[Entry] = []
-        self._deadlines: list[tuple[int, int, Place]] = []
+        self.blocked_by_vendor = 0  # the time, in all, for which rejections have held it up
+        self._heap: list[Entry] = []
+        self._deadlines: list[tuple[int, int, Waiter]] = []
 
-    def add(self, place: Place, stop: Stop) -> None:
-        """Make `place` a member."""
-        self.members[place] = stop
-        self._count(stop, 1)
-        if place.deadline is not None:
+    def add(self, waiter: Waiter, stage: Stage) -> None:
+        """Make `waiter` a member."""
+        self.members[waiter] = stage
+        self._count(stage, 1)
+        if waiter.deadline is not None:
             if len(self._deadlines) > 2 * len(self.members):
                 kept = {
                     (at, order, who) for at, order, who in self._deadlines if who in self.members
                 }
                 self._deadlines = sorted(kept)
-            heappush(self._deadlines, (place.deadline, place.order, place))
+            heappush(self._deadlines, (waiter.deadline, waiter.order, waiter))
 
-    def remove(self, place: Place) -> None:
+    def remove(self, waiter: Waiter) -> None:
         """Undo `add`. Its entry in the queue is dropped when it is come upon."""
-        self.through.pop(place, None)
-        if stop := self.members.pop(place, None):
-            self._count(stop, -1)
-        if len(self._queue) > 2 * len(self.members) + 32:
-            queue = [entry for entry in self._queue if entry.place.entry is entry]
+        self.through.pop(waiter, None)
+        if stage := self.members.pop(waiter, None):
+            self._count(stage, -1)
+        if len(self._heap) > 2 * len(self.members) + 32:
+            queue = [entry for entry in self._heap if entry.waiter.entry is entry]
             heapify(queue)
-            self._queue = queue
+            self._heap = queue
 
     def enqueue(self, entry: Entry) -> None:
         """Have a member wait to be let through."""
-        heappush(self._queue, entry)
-        entry.place.entry = entry
+        heappush(self._heap, entry)
+        entry.waiter.entry = entry
 
     def best_waiting(self) -> Entry | None:
         """Return the entry that is to be let through next."""
-        queue = self._queue
-        while queue and queue[0].place.entry is not queue[0]:
+        queue = self._heap
+        while queue and queue[0].waiter.entry is not queue[0]:
             heappop(queue)
         return queue[0] if queue else None
 
@@ -176,20 +179,20 @@ class Line:
             return True
         return (
             len(self.through) < self.width
-            and last.state == PlaceState.SENT
+            and last.state == WaiterState.SENT
             and not self.is_regrouping
         )
 
     def let_through(self, entry: Entry) -> None:
         """Move a member from the queue to the front."""
-        place = entry.place
-        self.through[place] = entry
-        place.entry = self.due = None
+        waiter = entry.waiter
+        self.through[waiter] = entry
+        waiter.entry = self.due = None
         self.is_regrouping = False
 
-    def is_led_by(self, place: Place) -> bool:
-        """Say whether `place` is alone at the front, with nobody better in the queue."""
-        own, best = self.through.get(place), self.best_waiting()
+    def is_led_by(self, waiter: Waiter) -> bool:
+        """Say whether `waiter` is alone at the front, with nobody better in the queue."""
+        own, best = self.through.get(waiter), self.best_waiting()
         return own is not None and len(self.through) == 1 and (best is None or own < best)
 
     def top_priority(self) -> float:
@@ -200,18 +203,18 @@ class Line:
 
     def flow(self, may_widen: bool) -> None:
         """Note that the level had room for a caller."""
-        self.refusal = self.due = None
+        self.rejection = self.due = None
         # After a wait, expect as many to pass as last time: for a paced key, that is one.
         if may_widen:
             self.width = min(_WIDEST, self.width + 1 if self._passes else max(1, self._last_run))
         self._passes += 1
 
-    def block(self, refusal: Refusal) -> None:
-        """Note that a caller was refused, here or further on."""
+    def block(self, rejection: Rejection) -> None:
+        """Note that a caller was rejected, here or further on."""
         self._last_run = self._passes or self._last_run
-        self.refusal, self.width, self._passes = refusal, 1, 0
-        if refusal.cause != causes.LINE or not self.last_refusal:
-            self.last_refusal = refusal
+        self.rejection, self.width, self._passes = rejection, 1, 0
+        if rejection.cause != causes.QUEUE or not self.last_rejection:
+            self.last_rejection = rejection
 
     def turn_away_until(self, due: int) -> None:
         """Note that nobody passes before `due`, and tell those who cannot wait that long."""
@@ -222,8 +225,8 @@ class Line:
                 follower.dismissal = "late"
                 follower.sleeper.wake()
 
-    def _count(self, stop: Stop, sign: int) -> None:
+    def _count(self, stage: Stage, sign: int) -> None:
         costs = self.costs
-        for unit, cost in stop.costs.items():
+        for unit, cost in stage.costs.items():
             costs[unit] = costs.get(unit, 0) + sign * cost
-        self.slots += sign * stop.slots
+        self.slots += sign * stage.slots

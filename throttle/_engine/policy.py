@@ -15,7 +15,7 @@ from .._model.checks import MAX_COUNT, REQUESTS, Cost, check_callback, check_tex
 from .._model.errors import LimiterRuleInvalidError
 from .._model.rule import Rule, Rules, as_rules
 from .._system.process import preload
-from ..stores.record import OVERRIDE, Setting, override_field
+from ..stores.settings import OVERRIDE_FIELD, Setting, override_field
 
 if TYPE_CHECKING:
     from .._learning.calls import Learning
@@ -124,7 +124,7 @@ class Policy:
         policy = copy(self)
         policy.overrides, policy._age = overrides, age
         policy._tier_under = lru_cache(_MOST_CACHED)(Tier.under)
-        if general := overrides.get(OVERRIDE):
+        if general := overrides.get(OVERRIDE_FIELD):
             policy.rules = general.rules + (() if general.replaces else self.rules)
         units = (rule.unit for override in overrides.values() for rule in override.rules)
         policy.units = self.units | dict.fromkeys(units)
@@ -138,8 +138,8 @@ class Policy:
         """Return a tier under the overrides that hold for a key."""
         if not (overrides := self.overrides):
             return tier
-        found = [(" override", overrides.get(OVERRIDE))]
-        if len(overrides) > (OVERRIDE in overrides):
+        found = [(" override", overrides.get(OVERRIDE_FIELD))]
+        if len(overrides) > (OVERRIDE_FIELD in overrides):
             with suppress(TypeError):  # A key that has no digest has no override.
                 found.append((" key override", overrides.get(override_field(key))))
         held = tuple((owner, override) for owner, override in found if override)

@@ -12,7 +12,7 @@ from weakref import ref
 
 from .._system.process import process
 from .._system.sleepers import running_loop, running_task
-from ..stores.base import Accounts
+from ..stores.base import Backend
 
 # The context alone would also let in child tasks, and the thread alone a pool's next job.
 _uses: ContextVar[tuple[SlotUse, ...]] = ContextVar("throttle_slots", default=())
@@ -35,7 +35,7 @@ class SlotUse:
     generator: FrameType | None = None  # that of the `with` block, if it is in one
 
     def __init__(
-        self, by_tasks: set[SlotUse], key: Hashable, slot_id: int, issuer: Accounts | None
+        self, by_tasks: set[SlotUse], key: Hashable, slot_id: int, issuer: Backend | None
     ) -> None:
         self.by_tasks = by_tasks
         self.key = key

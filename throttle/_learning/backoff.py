@@ -7,21 +7,21 @@ from enum import IntEnum
 
 from .._model import causes
 from . import tuning
-from .gates import UNLIMITED, Bucket, Gate, closed_until
-from .messages import Outcome, Reply
+from .limits import UNLIMITED, Bucket, LearnedLimit, closed_until
+from .messages import ReplyKind, SortedReply
 from .observations import Observation
 
 
 class State(IntEnum):
-    """As in a circuit breaker. An open one is probing once its gate's time has come."""
+    """As in a circuit breaker. An open one is probing once its limit's time has come."""
 
     CLOSED = 0
     OPEN = 1
 
 
 @dataclass(slots=True)
-class Stop:
-    """Refusals that came close together. They stop calls once they have enough `weight`."""
+class Episode:
+    """Refusals that came close together. They hold calls back once they have enough `weight`."""
 
     began: float  # when the first was refused
     common: list[int]  # the features that all of them have
@@ -33,7 +33,7 @@ class Stop:
     rounds: int = 0  # Refusals that were on their way together are one round.
     round_size: int = 0
     last: float = 0.0  # when the latest was refused
-    heard_at: float = 0.0  # when the latest round came back
+    observed_at: float = 0.0  # when the latest round came back
     asked: float = 0.0  # the longest wait
     asked_until: float = 0.0
     in_flight: float = UNLIMITED  # the fewest calls beside any of them
@@ -44,12 +44,12 @@ class Stop:
     @property
     def is_asked(self) -> bool:
         """Whether the latest refusals asked for a wait."""
-        return self.asked_until > self.heard_at
+        return self.asked_until > self.observed_at
 
     @property
     def is_long(self) -> bool:
         """Whether that is a wait which a call that passes sooner would disprove."""
-        return self.asked_until > self.heard_at + tuning.WORTH_A_SCOUT
+        return self.asked_until > self.observed_at + tuning.WORTH_A_SCOUT
 
     @property
     def may_be_slots(self) -> bool:
@@ -65,22 +65,22 @@ class Stop:
         passed = seen.history.count_between(self.began + tuning.FINEST, seen.departure.at)
         return self.weight - tuning.EXCUSED * passed
 
-    def outweighs(self, reply: Reply, at: float) -> bool:
+    def outweighs(self, reply: SortedReply, at: float) -> bool:
         """Say whether a refusal is a slighter one, and so has another cause than these."""
-        is_vaguer = reply.outcome is Outcome.OUTAGE and not self.is_doubtful
+        is_vaguer = reply.kind is ReplyKind.OUTAGE and not self.is_doubtful
         return is_vaguer or self.asked_until - at > 2 * reply.wait + tuning.WORTH_A_SCOUT
 
-    def is_outweighed_by(self, reply: Reply) -> bool:
+    def is_outweighed_by(self, reply: SortedReply) -> bool:
         """Say the reverse."""
-        is_plainer = reply.outcome is Outcome.LIMIT and self.is_doubtful
+        is_plainer = reply.kind is ReplyKind.LIMIT and self.is_doubtful
         return is_plainer or reply.wait > 2 * self.asked + tuning.WORTH_A_SCOUT
 
     def add(self, seen: Observation) -> bool:
         """Count a refusal. Say whether it begins a round."""
         reply, left = seen.reply, seen.departure
-        if is_new_round := left.at >= self.heard_at:
+        if is_new_round := left.at >= self.observed_at:
             self.scouts = (self.scouts + bool(left.scouted)) * (left.at < self.asked_until)
-            self.rounds, self.round_size, self.heard_at = self.rounds + 1, 0, seen.at
+            self.rounds, self.round_size, self.observed_at = self.rounds + 1, 0, seen.at
         if reply.caller not in self.callers:
             self.weight, self.callers = (
                 self.weight + 1,
@@ -106,10 +106,10 @@ class Backoff:
     """Tell it of refusals that no quota explains, and of acceptances."""
 
     state: State = State.CLOSED
-    stop: Stop | None = None
+    episode: Episode | None = None
     probes: Bucket | None = None
-    ended_at: float = 0.0  # of the last stop
-    false_stops: int = 0
+    ended_at: float = 0.0  # of the last episode
+    false_episodes: int = 0
     strays: float = 0.0  # recent refusals that stopped nothing
     outage_until: float = 0.0  # before which another outage would be too much of a coincidence
 
@@ -120,43 +120,47 @@ class Backoff:
     @property
     def is_noisy(self) -> bool:
         """Whether this host refuses calls by chance."""
-        return self.strays >= tuning.NOISY or self.false_stops > 0
+        return self.strays >= tuning.NOISY or self.false_episodes > 0
 
     @property
-    def _doubt(self) -> float:
+    def _extra_refusals(self) -> float:
         """How many more refusals it takes to stop calls."""
-        return self.false_stops + self.strays / 2 * self.is_noisy
+        return self.false_episodes + self.strays / 2 * self.is_noisy
 
-    def gates(self) -> list[Gate]:
-        if not (self.stop and self.state == State.OPEN):
+    def limits(self) -> list[LearnedLimit]:
+        if not (self.episode and self.state == State.OPEN):
             return []
         # An outage is no evidence of a limit, and so turns nobody away.
-        gate = Gate(causes.CAUTION if self.stop.is_doubtful else causes.BACKOFF, self.probes)
-        return [gate, closed_until(self.stop.asked_until, causes.RETRY_AFTER)]
+        limit = LearnedLimit(
+            causes.SLOW_START if self.episode.is_doubtful else causes.BACKOFF, self.probes
+        )
+        return [limit, closed_until(self.episode.asked_until, causes.RETRY_AFTER)]
 
     def refused(self, seen: Observation, is_expected: bool) -> bool:
         """Count a refusal. Say whether calls are stopped, and need a new time to probe.
 
         One that `is_expected`, by a limit, needs no others to be believed.
         """
-        reply, stop, was_open = seen.reply, self.stop, self.is_open
-        if seen.departure.at < self.ended_at or (stop and stop.outweighs(reply, seen.at)):
+        reply, episode, was_open = seen.reply, self.episode, self.is_open
+        if seen.departure.at < self.ended_at or (episode and episode.outweighs(reply, seen.at)):
             return False
-        if stop is None or stop.is_outweighed_by(reply):
-            stop = Stop(seen.refused_at, [*reply.features], reply.outcome is Outcome.OUTAGE)
-        elif stop.passed and not was_open:  # The run goes on, but the vendor has had room since.
-            weight = max(0.0, stop.weight_at(seen))
+        if episode is None or episode.is_outweighed_by(reply):
+            episode = Episode(seen.refused_at, [*reply.features], reply.kind is ReplyKind.OUTAGE)
+        elif episode.passed and not was_open:  # The run goes on, but the vendor has had room since.
+            weight = max(0.0, episode.weight_at(seen))
             self.count_stray(tuning.PERHAPS_STRAY)
-            stop = Stop(seen.refused_at, stop.common, stop.is_doubtful, weight, stop.callers)
-        self.stop, is_new_round = stop, stop.add(seen)
+            episode = Episode(
+                seen.refused_at, episode.common, episode.is_doubtful, weight, episode.callers
+            )
+        self.episode, is_new_round = episode, episode.add(seen)
 
         # With no features to tell calls apart, what is asked of one is asked of all.
         is_believed = (is_expected or (reply.wait and not reply.features)) and not self.is_noisy
-        run = tuning.DOUBTFUL_RUN if stop.is_doubtful else tuning.RUN
-        if is_believed or reply.is_for_all or stop.weight_at(seen) >= run + self._doubt:
+        run = tuning.DOUBTFUL_RUN if episode.is_doubtful else tuning.RUN
+        if is_believed or reply.is_for_all or episode.weight_at(seen) >= run + self._extra_refusals:
             self.state = State.OPEN
         if self.is_open and not was_open:  # What has left so far is no probe.
-            stop.heard_at = seen.at
+            episode.observed_at = seen.at
         return self.is_open and (is_new_round or not was_open)
 
     def plan_probe(self, seen: Observation, expected: float = 0.0, gap: float = 0.0) -> None:
@@ -164,98 +168,105 @@ class Backoff:
 
         An inferred limit is `expected` to have room again at that time, and then after each `gap`.
         """
-        assert self.stop
-        stop, at, timing = self.stop, seen.at, seen.timing
-        waited, trip = at - stop.began, timing.trip
-        if stop.asked_until > at:
-            due = stop.asked_until
-        elif expected and (stop.rounds == 1 or expected - at > max(trip, waited * bool(gap))):
+        assert self.episode
+        episode, at, timing = self.episode, seen.at, seen.timing
+        waited, trip = at - episode.began, timing.trip
+        if episode.asked_until > at:
+            due = episode.asked_until
+        elif expected and (episode.rounds == 1 or expected - at > max(trip, waited * bool(gap))):
             due = max(expected, at + trip)
-        elif stop.is_doubtful:
+        elif episode.is_doubtful:
             due = at + max(trip, min(tuning.OUTAGE_GROWTH * waited, tuning.LONGEST_OUTAGE_GAP))
         else:  # Try where the usual windows would end.
             longest = max(tuning.SHORT_GAP, tuning.GAP_SHARE * waited)
             ends = (each for each in tuning.WINDOWS if each > waited * (1 + tuning.GAP_SHARE))
-            due = min(stop.began + next(ends, UNLIMITED) + tuning.JITTER, at + longest)
+            due = min(episode.began + next(ends, UNLIMITED) + tuning.JITTER, at + longest)
         # A quick answer is waited for. A slow one is an acceptance, since refusals are quick.
         spacing = max(gap, 2 * timing.latency if timing.latency < tuning.DELAY else trip, trip)
         self.probes = Bucket(0, due, 1 / spacing, 0, probes=True)
 
     def probe_now(self, at: float) -> None:
         """Let the next probe go, whatever was asked."""
-        if self.stop and self.probes:
+        if self.episode and self.probes:
             self.probes.opens = min(self.probes.opens, at)
-            self.stop.asked_until = min(self.stop.asked_until, at)
+            self.episode.asked_until = min(self.episode.asked_until, at)
 
-    def accepted(self, seen: Observation) -> Stop | None:
-        """Count an acceptance. Return the stop that it ends, if it ends one that was real."""
-        stop, left_at = self.stop, seen.departure.at
+    def accepted(self, seen: Observation) -> Episode | None:
+        """Count an acceptance. Return the episode that it ends, if it ends one that was real."""
+        episode, left_at = self.episode, seen.departure.at
         self.strays *= tuning.STRAYS_FADE
-        if stop is None or left_at <= stop.began:
-            if stop and self.is_open and stop.may_be_slots and stop.asked_until <= seen.at:
+        if episode is None or left_at <= episode.began:
+            if episode and self.is_open and episode.may_be_slots and episode.asked_until <= seen.at:
                 self.probe_now(seen.at)  # A slot has come free.
             return None
-        if self.state == State.OPEN and left_at >= stop.heard_at:
+        if self.state == State.OPEN and left_at >= episode.observed_at:
             return self.end(left_at)
-        others = stop.passed or seen.history.count_between(stop.began, left_at - tuning.FINEST)
-        is_retry = seen.reply.caller in stop.callers and not seen.is_groups
-        if is_retry and not others and not self.is_open and stop.refused > self._doubt / 2:
+        others = episode.passed or seen.history.count_between(
+            episode.began, left_at - tuning.FINEST
+        )
+        is_retry = seen.reply.caller in episode.callers and not seen.is_groups
+        if (
+            is_retry
+            and not others
+            and not self.is_open
+            and episode.refused > self._extra_refusals / 2
+        ):
             return self.end(left_at)  # Nobody else has tried, so the vendor may have been closed.
-        if stop.is_long and stop.common and {*stop.common} == {*seen.reply.features}:
+        if episode.is_long and episode.common and {*episode.common} == {*seen.reply.features}:
             # It is just like those that were refused, so the wait holds its kind back all the same.
-            return self.end(left_at) if left_at >= stop.asked_until else None
-        stop.passed += 1
-        is_excused = not self.is_open and stop.weight_at(seen) <= 0
-        if is_excused or (stop.is_long and stop.passed >= stop.refused):
+            return self.end(left_at) if left_at >= episode.asked_until else None
+        episode.passed += 1
+        is_excused = not self.is_open and episode.weight_at(seen) <= 0
+        if is_excused or (episode.is_long and episode.passed >= episode.refused):
             self.dismiss()
         return None
 
-    def end_if_probe_passed(self, seen: Observation) -> Stop | None:
-        """End a stop at a new refusal, if an earlier probe is a slow call and no slow refusal."""
-        stop, latency = self.stop, seen.timing.latency
-        if not (stop and self.is_open) or seen.departure.at < stop.heard_at:
+    def end_if_probe_passed(self, seen: Observation) -> Episode | None:
+        """End an episode at a new refusal, if an earlier probe is slow because it was accepted."""
+        episode, latency = self.episode, seen.timing.latency
+        if not (episode and self.is_open) or seen.departure.at < episode.observed_at:
             return None
-        is_slow = not stop.is_doubtful and (latency > tuning.DELAY or not latency)
-        unanswered = seen.history.count_between(stop.heard_at, seen.departure.at)
+        is_slow = not episode.is_doubtful and (latency > tuning.DELAY or not latency)
+        unanswered = seen.history.count_between(episode.observed_at, seen.departure.at)
         if unanswered <= (0 if is_slow else 2):
             return None
-        return self.end(next(seen.history.entries(stop.heard_at))[0])
+        return self.end(next(seen.history.entries(episode.observed_at))[0])
 
-    def end(self, at: float) -> Stop:
+    def end(self, at: float) -> Episode:
         """Let calls go again, since one that left `at` that time has passed."""
-        assert self.stop
-        stop, self.stop, self.state = self.stop, None, State.CLOSED
-        stop.ended = self.ended_at = at
-        return stop
+        assert self.episode
+        episode, self.episode, self.state = self.episode, None, State.CLOSED
+        episode.ended = self.ended_at = at
+        return episode
 
     def dismiss(self) -> None:
         """Take the refusals for their calls' own."""
-        self.count_stray(len(self.stop.callers) if self.stop else 0)
+        self.count_stray(len(self.episode.callers) if self.episode else 0)
         if self.state == State.OPEN:
-            self.count_stop(was_false=True)
-        self.stop, self.state = None, State.CLOSED
+            self.count_episode(was_false=True)
+        self.episode, self.state = None, State.CLOSED
 
     def count_stray(self, refusals: float) -> None:
         """Note refusals that were, or may have been, their calls' own."""
         self.strays = min(self.strays + refusals, tuning.MOST_STRAYS)
 
-    def count_stop(self, was_false: bool) -> None:
-        """Have a stop take more refusals after a false one, and fewer after a true one."""
+    def count_episode(self, was_false: bool) -> None:
+        """Have an episode take more refusals after a false one, and fewer after a true one."""
         change = 1 if was_false else -1
-        self.false_stops = min(max(0, self.false_stops + change), tuning.MOST_FALSE_STOPS)
+        self.false_episodes = min(max(0, self.false_episodes + change), tuning.MOST_FALSE_EPISODES)
 
-    def is_outage(self, stop: Stop) -> bool:
-        """Say whether a stop that has ended was the server's trouble, and no sign of a limit."""
-        if not stop.is_doubtful or stop.last - stop.began <= tuning.OUTAGE:
+    def is_outage(self, episode: Episode) -> bool:
+        """Say whether an ended episode was the server's trouble, and no sign of a limit."""
+        if not episode.is_doubtful or episode.last - episode.began <= tuning.OUTAGE:
             return False
         is_rare, self.outage_until = (
-            stop.began >= self.outage_until,
-            stop.ended + tuning.OUTAGES_APART * stop.length,
+            episode.began >= self.outage_until,
+            episode.ended + tuning.OUTAGES_APART * episode.length,
         )
         return is_rare
 
-    def may_be_chance(self, stop: Stop, accepted: int) -> bool:
-        """Say whether this host's strays can add up to such a stop, after so many `accepted`."""
-        most = min(tuning.RUN + self._doubt + 1, max(2, accepted / 2))
-        is_slight = stop.rounds <= 2 and stop.refused <= most
+    def may_be_chance(self, episode: Episode, accepted: int) -> bool:
+        """Say whether strays can add up to such an episode here, after so many `accepted`."""
+        most = min(tuning.RUN + self._extra_refusals + 1, max(2, accepted / 2))
+        is_slight = episode.rounds <= 2 and episode.refused <= most
         return is_slight and self.strays >= tuning.NOISY

@@ -19,7 +19,7 @@ from .._model.feedback import (
 )
 from .directory import NO_QUOTA, scope_for
 from .features import Features, features_of_route, number_for
-from .messages import WHOLE_KEY, Clearance, Outcome, Patience, Question, Reply, Report
+from .messages import WHOLE_KEY, Clearance, Patience, Question, ReplyKind, Report, SortedReply
 from .tuning import COST_SPREAD, FIRST_OWN_BACKOFF, LONGEST_OWN_BACKOFF
 
 _KEYS_WATCHED = 256
@@ -57,7 +57,7 @@ class LearningCall:
     """One call at one limiter, over all its attempts.
 
     After a refusal, `delay` is the seconds for which it is to back off by itself, and
-    `keeps_place` says whether it should then be first in line.
+    `keeps_place` says whether it should then be first in the queue.
     """
 
     delay = 0.0
@@ -92,14 +92,14 @@ class LearningCall:
         if self._refusals and first and first.accepted > self._accepted_before:
             self._have_others_passed = True
         quotas = said.quotas and kept_of(said.quotas)
-        outcome = sort(feedback, quotas, costs, self._have_others_passed)
+        kind = sort(feedback, quotas, costs, self._have_others_passed)
         wait, max_pause = said.retry_after or 0.0, max_pause_of(said)
         if said.refused:
             self._accepted_before = first.accepted + first.in_flight if first else 0
-            self._back_off(outcome, min(wait, max_pause), first.sent[CALLS] if first else caller)
+            self._back_off(kind, min(wait, max_pause), first.sent[CALLS] if first else caller)
         room = min([each.remaining for each in quotas]) if quotas else 0
-        reply = Reply(
-            *(WHOLE_KEY, first, outcome, costs, wait, quotas, room, caller),
+        reply = SortedReply(
+            *(WHOLE_KEY, first, kind, costs, wait, quotas, room, caller),
             max_pause=max_pause,
             is_readable=said is not NOTHING_TO_READ,
             is_for_all=is_global(said),
@@ -112,9 +112,9 @@ class LearningCall:
         signature = self._features.signature if feedback else 0
         return Report(replies, signature, wait, max_pause)
 
-    def _back_off(self, outcome: Outcome, wait: float, seed: int) -> None:
+    def _back_off(self, kind: ReplyKind, wait: float, seed: int) -> None:
         """Do as a client with no limiter would, unless a quota will hold it back anyway."""
-        self.keeps_place = outcome is Outcome.QUOTA and not self._refusals
+        self.keeps_place = kind is ReplyKind.QUOTA and not self._refusals
         longest = min(FIRST_OWN_BACKOFF * 2 ** min(self._refusals, 16), LONGEST_OWN_BACKOFF)
         jitter = 0.5 + Random(seed).random() / 2  # Seeded, so that a test in frozen time repeats.
         self.delay = wait or (0.0 if self.keeps_place else longest * jitter)
@@ -126,17 +126,17 @@ def sort(
     quotas: Sequence[Quota],
     costs: Mapping[str, int],
     have_others_passed: bool,
-) -> Outcome:
+) -> ReplyKind:
     """Say what became of a request, before any part of the learner hears of it."""
     if feedback is None:
-        return Outcome.UNREAD
+        return ReplyKind.UNREAD
     if not feedback.refused:
-        return Outcome.ACCEPTED
+        return ReplyKind.ACCEPTED
     if any(_is_spent(quota, costs) for quota in quotas):
-        return Outcome.QUOTA
+        return ReplyKind.QUOTA
     if have_others_passed:
-        return Outcome.OWN
-    return Outcome.OUTAGE if feedback.doubtful else Outcome.LIMIT
+        return ReplyKind.OWN
+    return ReplyKind.OUTAGE if feedback.doubtful else ReplyKind.LIMIT
 
 
 def _is_spent(quota: Quota, costs: Mapping[str, int]) -> bool:
@@ -151,13 +151,13 @@ def _is_spent(quota: Quota, costs: Mapping[str, int]) -> bool:
     return quota.remaining < max(1, most)
 
 
-def _for_each_scope(reply: Reply, clearance: Clearance, said: Feedback) -> list[Reply]:
+def _for_each_scope(reply: SortedReply, clearance: Clearance, said: Feedback) -> list[SortedReply]:
     """Give a reply's quotas to their scope, and its refusal to the call's group or its key."""
     group, expected, base, marks = clearance.placement
     reply = reply._replace(marks=marks)
     left = {each.scope: each for each in clearance.departures}
     scope, identity = expected, None
-    if reply.quotas or reply.outcome is Outcome.ACCEPTED:
+    if reply.quotas or reply.kind is ReplyKind.ACCEPTED:
         identity = _identity_of(reply.quotas, said)
         scope = (
             0 if identity == NO_QUOTA else expected if base is None else scope_for(base + identity)
@@ -168,23 +168,23 @@ def _for_each_scope(reply: Reply, clearance: Clearance, said: Feedback) -> list[
 
     # Were the credential new at each call, as a signed token is, no quota would ever stop one.
     is_new = scope not in left or left[scope].sent[CALLS] == 1
-    outcome = Outcome.LIMIT if reply.outcome is Outcome.QUOTA and is_new else reply.outcome
+    kind = ReplyKind.LIMIT if reply.kind is ReplyKind.QUOTA and is_new else reply.kind
     scouts = [each for each in left.values() if each.scouted] if scope == expected else []
     apart = {mark for each in scouts for mark in each.scouted} - {*reply.features}
-    hidden = reply._replace(outcome=outcome, quotas=())
+    unreported = reply._replace(kind=kind, quotas=())
     replies = {
-        WHOLE_KEY: hidden._replace(
+        WHOLE_KEY: unreported._replace(
             caller=group or reply.caller,
             identity=identity,
-            apart=sorted(apart) if outcome is Outcome.ACCEPTED else (),
+            apart=sorted(apart) if kind is ReplyKind.ACCEPTED else (),
         )
     }
     if group and not reply.is_for_all:
-        replies[group] = hidden._replace(scope=group, departure=left.get(group))
+        replies[group] = unreported._replace(scope=group, departure=left.get(group))
     if scope:
-        is_its_own = reply.outcome not in (Outcome.LIMIT, Outcome.OUTAGE)
-        own = reply.outcome if is_its_own else Outcome.OWN
-        replies[scope] = reply._replace(scope=scope, departure=left.get(scope), outcome=own)
+        is_its_own = reply.kind not in (ReplyKind.LIMIT, ReplyKind.OUTAGE)
+        own = reply.kind if is_its_own else ReplyKind.OWN
+        replies[scope] = reply._replace(scope=scope, departure=left.get(scope), kind=own)
     others = (each for each in left.values() if each.scope not in replies)
     return [*replies.values(), *Clearance([*others]).unsent(reply.costs).replies]
 

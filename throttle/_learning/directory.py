@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .features import NUMBERS, VALUES, Features
-from .messages import Outcome, Placement, Reply
+from .messages import Placement, ReplyKind, SortedReply
 from .tuning import MANY_GROUPS, MOST_GROUPS, MOST_ROUTES, MOST_SUSPECTS, SUSPECT_RUN
 
 NO_QUOTA = 0  # as an identity
@@ -72,7 +72,7 @@ class Directory:
             group or 0, 0 if identity == NO_QUOTA else scope_for(base + identity), base, marks
         )
 
-    def hear(self, reply: Reply) -> None:
+    def observe(self, reply: SortedReply) -> None:
         """Take in what a reply shows of who shares which quota."""
         known = reply.features if self.constant is None else self.constant
         self.constant = [each for each in known if each in reply.features]
@@ -80,7 +80,7 @@ class Directory:
             self._add_route(reply.features, reply.identity)
         if reply.apart:
             self.add_group(reply.apart, reply.features)
-        if reply.outcome is Outcome.ACCEPTED and self.suspects:
+        if reply.kind is ReplyKind.ACCEPTED and self.suspects:
             self.suspects = [each for each in self.suspects if each[0] not in reply.features]
             if marks := [each for each, count in self.suspects if count >= SUSPECT_RUN]:
                 self.add_group(marks, ())

@@ -1,4 +1,4 @@
-"""One scope's learner: it hears of each call, and says which gates the next must pass."""
+"""One scope's learner: it hears of each call, and says which limits the next must pass."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from .._model import causes
 from .._model.feedback import MAX_PAUSE, MOST_QUOTAS
 from .._model.results import Learned
 from . import tuning
-from .backoff import Backoff, Stop
+from .backoff import Backoff, Episode
 from .directory import Directory
 from .features import words_for
-from .gates import UNLIMITED, Gate, Log, closed_until
-from .inferred import Inference, Limit
-from .messages import Departure, Outcome, Reply
-from .models import Slots
+from .inferred import Inference, InferredLimit
+from .limits import UNLIMITED, LearnedLimit, Log, closed_until
+from .messages import Departure, ReplyKind, SortedReply
+from .models import Concurrency
 from .observations import History, Observation, Timing
 from .reported import ReportedQuota
 from .scouting import ANYONE, Scouting
@@ -26,12 +26,12 @@ _UNREADABLE = "no reply could be read: return the response, or raise an error th
 
 @dataclass(slots=True)
 class Learner:
-    """Tell it of each departure and each reply, and have calls pass its `gates`.
+    """Tell it of each departure and each reply, and have calls pass its `limits`.
 
     Only the whole key's has a `directory`, and is cautious before it has been refused.
     """
 
-    gates: list[Gate] = field(default_factory=list)
+    limits: list[LearnedLimit] = field(default_factory=list)
     directory: Directory | None = None
     slow_start: SlowStart | None = None
     quotas: list[ReportedQuota] = field(default_factory=list)
@@ -43,16 +43,16 @@ class Learner:
     timing: Timing = field(default_factory=Timing)
     in_flight: Log = field(default_factory=lambda: Log(UNLIMITED, tuning.FIRST_PATIENCE))
     room: float = 0.0  # the least that the latest reply showed any quota to have left
-    ended_before: float = 0.0  # when the last stop that was learned from ended
+    ended_before: float = 0.0  # when the last episode that was learned from ended
     asked_at: float = 0.0
-    asked_until: float = 0.0  # by a reply that began no stop
+    asked_until: float = 0.0  # by a reply that began no episode
     marks: list[int] = field(default_factory=list)  # that set its calls apart from the key's others
     max_pause: float = MAX_PAUSE
-    has_heard: bool = False
+    has_observed: bool = False
     has_read: bool = False
 
     def __post_init__(self) -> None:
-        self.choose_gates()
+        self.choose_limits()
 
     @classmethod
     def of_a_key(cls) -> Learner:
@@ -60,56 +60,58 @@ class Learner:
 
     def depart(self, at: float, costs: Mapping[str, int], reports: bool, is_scout: bool) -> None:
         """Count a call that is leaving."""
-        for gate in self.gates:
-            if gate.counts(reports, is_scout):
-                gate.spend(at, costs)
-        if limit := self.inference.limit:
-            if self._is_replaced(limit):
-                limit.model.gate.spend(at, costs)
+        for limit in self.limits:
+            if limit.counts(reports, is_scout):
+                limit.spend(at, costs)
+        if inferred := self.inference.limit:
+            if self._is_replaced(inferred):
+                inferred.model.limit.spend(at, costs)
             else:
-                limit.pay(at)
+                inferred.pay(at)
         self.history.add(at)
         if self.slow_start:
             self.slow_start.trusted += 1
 
-    def hear(self, reply: Reply, left: Departure, at: float, sent: Mapping[str, int]) -> None:
+    def observe(
+        self, reply: SortedReply, left: Departure, at: float, sent: Mapping[str, int]
+    ) -> None:
         """Take in what became of a call."""
-        seen = self._observe(reply, left, at, sent)
+        seen = self._observation_of(reply, left, at, sent)
         if self.inference.limit:
-            self.inference.limit.model.hear(seen)
+            self.inference.limit.model.observe(seen)
         if left.scouted:
-            self._hear_of_scout(seen)
-        if reply.outcome is Outcome.ELSEWHERE:
+            self._observe_scout(seen)
+        if reply.kind is ReplyKind.ELSEWHERE:
             for quota in self.quotas:
                 quota.refund(seen)
-        elif reply.outcome is not Outcome.UNREAD:
-            self.has_heard, self.max_pause = True, reply.max_pause
+        elif reply.kind is not ReplyKind.UNREAD:
+            self.has_observed, self.max_pause = True, reply.max_pause
             self.has_read |= reply.is_readable
             self.marks = [*reply.marks]
             if self.directory and reply.features:
-                self.directory.hear(reply)
-            self._hear_of_quotas(seen)
-        if reply.outcome is Outcome.ACCEPTED:
+                self.directory.observe(reply)
+            self._observe_quotas(seen)
+        if reply.kind is ReplyKind.ACCEPTED:
             self._accepted(seen)
         elif reply.is_refusal:
             self._refused(seen)
         if self.inference.limit and not self.backoff.is_open:
             self.inference.limit.review(at, self.timing.trip)
-        if self.slow_start and reply.outcome is not Outcome.ELSEWHERE:
+        if self.slow_start and reply.kind is not ReplyKind.ELSEWHERE:
             self.slow_start.is_quick &= not (reply.room or reply.quotas or reply.is_refusal)
             self.slow_start.adjust(self.timing.trip, self.room, self.inference.limit is not None)
-        self.choose_gates()
+        self.choose_limits()
 
     def resume(self, at: float) -> None:
         """Stop waiting for what a refusal asked."""
         self.asked_until = min(self.asked_until, at)
         self.backoff.probe_now(at)
-        self.choose_gates()
+        self.choose_limits()
 
     def report(self, at: float) -> Learned | None:
         """Return what is believed, if anything has been heard."""
-        limit, quotas = self.inference.limit, tuple(each.report(at) for each in self.quotas)
-        if not (self.has_heard or limit or quotas):
+        inferred, quotas = self.inference.limit, tuple(each.report(at) for each in self.quotas)
+        if not (self.has_observed or inferred or quotas):
             return None
         whose = self._whose()
         found = [
@@ -118,34 +120,41 @@ class Learner:
             for each in quotas
         ]
         rate = cap = None
-        if limit:
-            model, state = limit.model, "confirmed" if limit.is_confirmed else "not yet confirmed"
-            rate, cap = (None, model.count) if isinstance(model, Slots) else (model.rate, None)
+        if inferred:
+            model, state = (
+                inferred.model,
+                "confirmed" if inferred.is_confirmed else "not yet confirmed",
+            )
+            rate, cap = (
+                (None, model.count) if isinstance(model, Concurrency) else (model.rate, None)
+            )
             found.append(f"{model}{whose}, from refusals, {state}")
         nothing = "no limit seen" if self.has_read else _UNREADABLE
         return Learned(quotas, rate, cap, "; ".join(found) or nothing)
 
     def due_after(self, calls: int, costs: Mapping[str, int], at: float) -> float | None:
         """Return about when the last of so many calls would leave, if any limit is known."""
-        waits = [gate.due(at, {}, {}) for gate in self.gates if gate.cause == causes.RETRY_AFTER]
+        waits = [
+            limit.due(at, {}, {}) for limit in self.limits if limit.cause == causes.RETRY_AFTER
+        ]
         start = max([at, *waits])
         dues = [
-            each.due_after(calls * costs.get(each.gate.unit, each.gate.usual), start)
+            each.due_after(calls * costs.get(each.limit.unit, each.limit.usual), start)
             for each in self.quotas
         ]
         if self.inference.limit:
             dues.append(self.inference.limit.model.due_after(calls, start))
         return max(dues, default=start if start > at else None)
 
-    def _observe(
-        self, reply: Reply, left: Departure, at: float, sent: Mapping[str, int]
+    def _observation_of(
+        self, reply: SortedReply, left: Departure, at: float, sent: Mapping[str, int]
     ) -> Observation:
         for log in (self.in_flight, self.slow_start and self.slow_start.log):
             if log:
                 log.expire(at)
                 log.give_back(left.at, 1)
-        if reply.departure and reply.outcome is not Outcome.ELSEWHERE:
-            self.timing.hear(at - left.at, reply.outcome)
+        if reply.departure and reply.kind is not ReplyKind.ELSEWHERE:
+            self.timing.observe(at - left.at, reply.kind)
             self.in_flight.span = self.timing.patience
         seen = Observation(at, left, reply, self.history, self.in_flight, sent, self.timing)
         if seen.is_uncounted:
@@ -154,21 +163,21 @@ class Learner:
                 self.slow_start.trusted = max(0, self.slow_start.trusted - 1)
         return seen
 
-    def _hear_of_scout(self, seen: Observation) -> None:
+    def _observe_scout(self, seen: Observation) -> None:
         """If it has passed, what held calls back belongs to those that it differs from."""
         reply, scouting = seen.reply, self.scouting
-        scouting.turn.level = 1
-        if reply.outcome in (Outcome.LIMIT, Outcome.QUOTA):
+        scouting.turn.tokens = 1
+        if reply.kind in (ReplyKind.LIMIT, ReplyKind.QUOTA):
             scouting.narrow(reply.features)
-        elif reply.outcome is Outcome.ACCEPTED:
+        elif reply.kind is ReplyKind.ACCEPTED:
             if seen.departure.scouted != ANYONE:
                 self.inference, self.quotas, self.backoff = Inference(), [], Backoff()
-            elif self.backoff.stop and self.directory:
-                self._set_apart(self.backoff.stop, reply)
+            elif self.backoff.episode and self.directory:
+                self._set_apart(self.backoff.episode, reply)
             self.backoff.dismiss()
             self.scouting = Scouting()
 
-    def _hear_of_quotas(self, seen: Observation) -> None:
+    def _observe_quotas(self, seen: Observation) -> None:
         reply, unmentioned, self.quotas = seen.reply, self.quotas, []
         for quota in reply.quotas:
             same = (each for each in unmentioned if each.is_about(quota))
@@ -176,7 +185,7 @@ class Learner:
             unmentioned = [each for each in unmentioned if each is not known]
             if known.has_fallen_suddenly(quota, seen):
                 self.scouting.common = None
-            known.hear(quota, seen)
+            known.observe(quota, seen)
             self.quotas.append(known)
         if reply.quotas and reply.features:  # Its scope is that of just these quotas.
             self.scouting.narrow(reply.features)
@@ -189,83 +198,83 @@ class Learner:
         if seen.departure.at > self.asked_at:  # It went as a probe, or when the wait was over.
             self.asked_until = 0.0
         self._obey_wait(seen)
-        stop, was_open = backoff.stop, backoff.is_open
+        episode, was_open = backoff.episode, backoff.is_open
         if ended := backoff.accepted(seen):
             self._learn_from(ended)
-        elif stop and not backoff.stop:  # The refusals were their calls' own.
-            inference.doubt(stop)
+        elif episode and not backoff.episode:  # The refusals were their calls' own.
+            inference.note_miss(episode)
             if was_open:
-                self._set_apart(stop, seen.reply)
+                self._set_apart(episode, seen.reply)
         was_confirmed = bool(inference.limit and inference.limit.is_confirmed)
         if test := inference.accepted(seen):
             self._start_slowly(test.passed)
-            backoff.count_stop(was_false=backoff.is_noisy or not was_confirmed)
+            backoff.count_episode(was_false=backoff.is_noisy or not was_confirmed)
             self.scouting = Scouting()
 
     def _refused(self, seen: Observation) -> None:
         reply, backoff, inference = seen.reply, self.backoff, self.inference
-        if self.directory and reply.outcome is not Outcome.OWN and not backoff.is_open:
+        if self.directory and reply.kind is not ReplyKind.OWN and not backoff.is_open:
             self.directory.suspect(reply.features)
-        if reply.outcome is Outcome.QUOTA:
+        if reply.kind is ReplyKind.QUOTA:
             self._obey_wait(seen)
-        is_foretold = seen.departure.scouted and not backoff.stop
-        if reply.outcome in (Outcome.QUOTA, Outcome.OWN) or is_foretold:
+        is_foretold = seen.departure.scouted and not backoff.episode
+        if reply.kind in (ReplyKind.QUOTA, ReplyKind.OWN) or is_foretold:
             return
         if ended := backoff.end_if_probe_passed(seen):
             self._learn_from(ended)
             if inference.limit and inference.limit.due(seen.at) > seen.at:  # It foretells this one.
                 return
-        limit = inference.limit if inference.is_about(reply.outcome is Outcome.OUTAGE) else None
+        inferred = inference.limit if inference.is_about(reply.kind is ReplyKind.OUTAGE) else None
         strays = backoff.strays
-        if backoff.refused(seen, bool(limit and limit.expects(seen))):
-            backoff.plan_probe(seen, *inference.expectation(backoff.stop, seen.at))
-        if limit and (limit.test or limit.is_raised):  # That is no sign of chance.
+        if backoff.refused(seen, bool(inferred and inferred.expects(seen))):
+            backoff.plan_probe(seen, *inference.expectation(backoff.episode, seen.at))
+        if inferred and (inferred.test or inferred.is_raised):  # That is no sign of chance.
             backoff.strays = strays
         if self.directory and backoff.is_open:
             self.directory.suspects = []  # Scouts will tell.
 
     def _obey_wait(self, seen: Observation) -> None:
-        """Obey a wait that comes with no stop. With features, it goes by the signature."""
+        """Obey a wait that comes with no episode. With features, it goes by the signature."""
         if seen.reply.wait and not seen.reply.features:
             self.asked_at, self.asked_until = (
                 seen.at,
                 max(self.asked_until, seen.at + seen.reply.wait),
             )
 
-    def _learn_from(self, stop: Stop) -> None:
+    def _learn_from(self, episode: Episode) -> None:
         backoff, inference, old = self.backoff, self.inference, self.inference.limit
         accepted = self.history.count(self.ended_before)
-        self.ended_before = stop.ended
-        if backoff.is_outage(stop) or (old and not inference.is_about(stop.is_doubtful)):
-            inference.overlook(stop)
-        elif backoff.may_be_chance(stop, accepted) and not (old and old.is_raised):
+        self.ended_before = episode.ended
+        if backoff.is_outage(episode) or (old and not inference.is_about(episode.is_doubtful)):
+            inference.overlook(episode)
+        elif backoff.may_be_chance(episode, accepted) and not (old and old.is_raised):
             backoff.count_stray(tuning.PERHAPS_STRAY / 2)
-            inference.doubt(stop)
-            inference.try_steady_pace(stop, self.history)
+            inference.note_miss(episode)
+            inference.try_steady_pace(episode, self.history)
         else:
-            self.scouting.follow(stop)
-            if inference.learn(stop, self.history, self.in_flight, self.timing):
-                backoff.count_stop(was_false=False)
+            self.scouting.follow(episode)
+            if inference.learn(episode, self.history, self.in_flight, self.timing):
+                backoff.count_episode(was_false=False)
                 return
-            if stop.rounds > tuning.FEW:
-                backoff.count_stop(was_false=False)
-            elif stop.refused <= tuning.FEW and not (old and old.test and not old.has_missed):
+            if episode.rounds > tuning.FEW:
+                backoff.count_episode(was_false=False)
+            elif episode.refused <= tuning.FEW and not (old and old.test and not old.has_missed):
                 is_telling = old and old.is_confirmed and not old.test
                 backoff.count_stray(1 if is_telling else tuning.PERHAPS_STRAY)
             self._start_slowly(0)
 
-    def _is_replaced(self, limit: Limit) -> bool:
+    def _is_replaced(self, inferred: InferredLimit) -> bool:
         """Say whether the backoff stands in for the limit. It knows nothing of slots."""
-        return self.backoff.is_open and not isinstance(limit.model, Slots)
+        return self.backoff.is_open and not isinstance(inferred.model, Concurrency)
 
     def _start_slowly(self, trusted: int) -> None:
         self.slow_start = self.slow_start or SlowStart(is_quick=False)
         self.slow_start.trusted = trusted
 
-    def _set_apart(self, stop: Stop, accepted: Reply) -> None:
+    def _set_apart(self, episode: Episode, accepted: SortedReply) -> None:
         """Make a group of the calls that were refused, if they differ from one that was not."""
-        apart = [each for each in stop.common if each not in accepted.features]
-        if self.directory and apart and len(stop.callers) > 1:
+        apart = [each for each in episode.common if each not in accepted.features]
+        if self.directory and apart and len(episode.callers) > 1:
             self.directory.add_group(apart, accepted.features)
 
     def _whose(self) -> str:
@@ -273,14 +282,20 @@ class Learner:
             return " for all calls"
         return f" for {words_for(self.marks)}" if self.marks else " for the calls that report it"
 
-    def choose_gates(self) -> None:
-        """Gather the gates of the parts. The first counts the calls in flight."""
-        limit, stop = self.inference.limit, self.backoff.stop if self.backoff.is_open else None
-        gates = [Gate(causes.CONCURRENCY, log=self.in_flight), *(each.gate for each in self.quotas)]
-        if limit and not self._is_replaced(limit):
-            gates.append(limit.model.gate)
-        gates += self.backoff.gates()
+    def choose_limits(self) -> None:
+        """Gather the limits of the parts. The first counts the calls in flight."""
+        inferred, episode = (
+            self.inference.limit,
+            self.backoff.episode if self.backoff.is_open else None,
+        )
+        limits = [
+            LearnedLimit(causes.CONCURRENCY, log=self.in_flight),
+            *(each.limit for each in self.quotas),
+        ]
+        if inferred and not self._is_replaced(inferred):
+            limits.append(inferred.model.limit)
+        limits += self.backoff.limits()
         if self.asked_until:
-            gates.append(closed_until(self.asked_until, causes.RETRY_AFTER))
-        gates += self.scouting.gates(stop, bool(limit and limit.test))
-        self.gates = [*gates, self.slow_start.gate()] if self.slow_start else gates
+            limits.append(closed_until(self.asked_until, causes.RETRY_AFTER))
+        limits += self.scouting.limits(episode, bool(inferred and inferred.test))
+        self.limits = [*limits, self.slow_start.limit()] if self.slow_start else limits

@@ -13,7 +13,7 @@ from .features import Features
 WHOLE_KEY = 1
 
 
-class Outcome(IntEnum):
+class ReplyKind(IntEnum):
     """What became of a request, as one scope is to hear it."""
 
     ACCEPTED = 0
@@ -75,7 +75,7 @@ class Placement(NamedTuple):
     marks: Sequence[int] = ()  # that put it in its group
 
 
-class Reply(NamedTuple):
+class SortedReply(NamedTuple):
     """What one scope is to hear of a request. With no `departure`, it had not seen that leave.
 
     `wait` is the seconds that the vendor asked for, and `room` the least that any quota had left.
@@ -86,7 +86,7 @@ class Reply(NamedTuple):
 
     scope: int
     departure: Departure | None
-    outcome: Outcome
+    kind: ReplyKind
     costs: Mapping[str, int]
     wait: float = 0.0
     quotas: Sequence[Quota] = ()
@@ -102,20 +102,20 @@ class Reply(NamedTuple):
 
     @property
     def is_refusal(self) -> bool:
-        return self.outcome in (Outcome.LIMIT, Outcome.OUTAGE, Outcome.QUOTA, Outcome.OWN)
+        return self.kind in (ReplyKind.LIMIT, ReplyKind.OUTAGE, ReplyKind.QUOTA, ReplyKind.OWN)
 
     @property
     def is_telling(self) -> bool:
         """Whether it is worth a scope that does not exist yet."""
-        is_news = self.quotas or self.outcome in (Outcome.LIMIT, Outcome.OUTAGE)
-        is_read = self.scope == WHOLE_KEY and self.outcome is Outcome.ACCEPTED
+        is_news = self.quotas or self.kind in (ReplyKind.LIMIT, ReplyKind.OUTAGE)
+        is_read = self.scope == WHOLE_KEY and self.kind is ReplyKind.ACCEPTED
         return bool(is_news or is_read) and not self.departure
 
 
 class Report(NamedTuple):
     """What became of a call. Those with its `signature` are to `wait` so many seconds."""
 
-    replies: Sequence[Reply]
+    replies: Sequence[SortedReply]
     signature: int = 0
     wait: float = 0.0
     max_pause: float = MAX_PAUSE
@@ -134,5 +134,5 @@ class Clearance(NamedTuple):
     def unsent(self, costs: Mapping[str, int]) -> Report:
         """Return the report of a call that was given up before it left."""
         return Report(
-            [Reply(each.scope, each, Outcome.ELSEWHERE, costs) for each in self.departures]
+            [SortedReply(each.scope, each, ReplyKind.ELSEWHERE, costs) for each in self.departures]
         )

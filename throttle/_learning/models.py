@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from .._model import causes
 from . import tuning
-from .backoff import Stop
-from .gates import UNLIMITED, Bucket, Gate, Log
+from .backoff import Episode
+from .limits import UNLIMITED, Bucket, LearnedLimit, Log
 from .observations import History, Observation
 from .tuning import CLOSE, DEEPEST_CUT, DELAY, FEW, FINEST, HEADROOM, JITTER, WINDOWS
 
 
 @dataclass(slots=True)
 class Evidence:
-    """A stop that has ended, and the steady time before it, which had `calls` in `seconds`."""
+    """An episode that has ended, and the steady time before it, which had `calls` in `seconds`."""
 
-    stop: Stop
+    episode: Episode
     history: History
     calls: int
     seconds: float
@@ -32,16 +32,16 @@ class Evidence:
 
     @property
     def closed_for(self) -> float:
-        return self.closed_until - self.stop.began
+        return self.closed_until - self.episode.began
 
     def calls_since(self, since: float) -> int:
         """Count the calls that were accepted from then until the vendor had no room."""
-        return self.history.count_between(since, self.stop.ended - FINEST)
+        return self.history.count_between(since, self.episode.ended - FINEST)
 
 
 @dataclass(slots=True)
 class Refusals:
-    """What all the stops so far have in common."""
+    """What all the episodes so far have in common."""
 
     # For each of WINDOWS, the fewest calls in it that have met one.
     in_window: list[float] = field(default_factory=lambda: [UNLIMITED] * len(WINDOWS))
@@ -53,7 +53,7 @@ class Refusals:
     burst: int = 0  # the most calls that were accepted in the moment before one
 
     def add(self, evidence: Evidence) -> None:
-        stop, beyond = evidence.stop, max(1.0, evidence.tested)
+        episode, beyond = evidence.episode, max(1.0, evidence.tested)
         for at, window in enumerate(WINDOWS):
             count, fewest = evidence.calls_since(evidence.closed_until - window), self.in_window[at]
             # Around a reset, a window can pass twice its count. With more, it was never the limit.
@@ -62,10 +62,10 @@ class Refusals:
             self.in_window[at] = (
                 count if is_refuted or (has_risen and fewest) else min(count, fewest)
             )
-        self.in_flight = min(math.floor(self.in_flight * beyond), stop.in_flight)
-        self.rounds += stop.rounds
-        self.burst = max(self.burst, evidence.calls_since(stop.began - DELAY))
-        self.longest_wait = max(self.longest_wait, evidence.closed_for, stop.asked)
+        self.in_flight = min(math.floor(self.in_flight * beyond), episode.in_flight)
+        self.rounds += episode.rounds
+        self.burst = max(self.burst, evidence.calls_since(episode.began - DELAY))
+        self.longest_wait = max(self.longest_wait, evidence.closed_for, episode.asked)
 
     def window_rule(self) -> tuple[float, int]:
         """Return the count and the window of the most generous rule that explains them."""
@@ -77,7 +77,7 @@ class Refusals:
 
 
 class Even(NamedTuple):
-    """The pace that a stop suggests, and whether room seems to come back evenly."""
+    """The pace that an episode suggests, and whether room seems to come back evenly."""
 
     rate: float
     burst: float
@@ -85,30 +85,30 @@ class Even(NamedTuple):
 
 
 @dataclass(slots=True)
-class Slots:
+class Concurrency:
     """Hypothesis: calls are refused only when `count` others are in flight."""
 
     count: int
-    gate: Gate
+    limit: LearnedLimit
     latency: float
 
     @classmethod
-    def of(cls, count: float, in_flight: Log, latency: float) -> Slots:
+    def of(cls, count: float, in_flight: Log, latency: float) -> Concurrency:
         log = Log(
             count, in_flight.span, [*in_flight.times], [*in_flight.amounts], in_flight.dropped
         )
-        return cls(int(count), Gate(causes.CONCURRENCY, log=log), latency)
+        return cls(int(count), LearnedLimit(causes.CONCURRENCY, log=log), latency)
 
     @property
     def rate(self) -> float:
         return self.count / self.latency
 
     @property
-    def longest_stop(self) -> float:
+    def longest_episode(self) -> float:
         return tuning.PATIENCE * self.latency
 
-    def hear(self, seen: Observation) -> None:
-        log = self.gate.log
+    def observe(self, seen: Observation) -> None:
+        log = self.limit.log
         assert log
         log.expire(seen.at)
         log.give_back(seen.departure.at, 1)
@@ -143,27 +143,27 @@ class Window:
 
     count: int
     window: float
-    gate: Gate
+    limit: LearnedLimit
 
     @classmethod
     def of(cls, count: int, window: float, evidence: Evidence, is_new: bool) -> Window:
-        ended, span = evidence.stop.ended, window + JITTER
+        ended, span = evidence.episode.ended, window + JITTER
         # If a call has passed that it would have held back, the window has been reset.
         has_reset = is_new and evidence.calls_since(ended - window + JITTER) >= count
         log = evidence.history.as_log(count, span, ended + (span - FINEST if has_reset else 0))
-        return cls(count, window, Gate(causes.PACE, log=log))
+        return cls(count, window, LearnedLimit(causes.PACE, log=log))
 
     @property
     def rate(self) -> float:
         return self.count / self.window
 
     @property
-    def longest_stop(self) -> float:
+    def longest_episode(self) -> float:
         return self.window
 
-    def hear(self, seen: Observation) -> None:
-        assert self.gate.log
-        seen.recount_in(self.gate.log, 1)
+    def observe(self, seen: Observation) -> None:
+        assert self.limit.log
+        seen.recount_in(self.limit.log, 1)
 
     def first_test_pace(self, trip: float) -> float:
         return max(
@@ -171,8 +171,8 @@ class Window:
         )
 
     def exceeded_by(self, seen: Observation, passed: int, pace: float) -> float:
-        assert self.gate.log
-        return min(1 + passed / self.count, self.gate.log.total(seen.at) / self.count)
+        assert self.limit.log
+        return min(1 + passed / self.count, self.limit.log.total(seen.at) / self.count)
 
     def has_failed(self, evidence: Evidence) -> bool:
         """Say whether a refusal came well within the window."""
@@ -195,15 +195,15 @@ class Window:
         return Even(rate, self.count / 2, is_even)
 
     def due_after(self, calls: int, at: float) -> float:
-        assert self.gate.log
+        assert self.limit.log
         windows, last = divmod(calls - 1, self.count)
-        return self.gate.log.due(at, last + 1, 0) + windows * self.gate.log.span
+        return self.limit.log.due(at, last + 1, 0) + windows * self.limit.log.span
 
     def __str__(self) -> str:
         return f"about {self.count} in {self.window} s"
 
     def _counted(self, evidence: Evidence) -> int:
-        return evidence.calls_since(evidence.stop.began - self.window)
+        return evidence.calls_since(evidence.episode.began - self.window)
 
 
 @dataclass(slots=True)
@@ -214,30 +214,32 @@ class Pace:
     """
 
     rate: float
-    gate: Gate
+    limit: LearnedLimit
     has_rested: bool = False  # whether callers have left room unused, so that they set the pace
     is_above_measured: bool = False  # on the strength of a test
     has_slack: bool = False  # whether that has failed, since the test had only used up a burst
 
     @classmethod
     def of(cls, rate: float, burst: float, at: float) -> Pace:
-        return cls(rate, Gate(causes.PACE, Bucket(0.0, at, rate, max(1.0, math.floor(burst)))))
+        return cls(
+            rate, LearnedLimit(causes.PACE, Bucket(0.0, at, rate, max(1.0, math.floor(burst))))
+        )
 
     @property
-    def longest_stop(self) -> float:
+    def longest_episode(self) -> float:
         return FEW / self.rate + tuning.SHORT_GAP
 
-    def hear(self, seen: Observation) -> None:
+    def observe(self, seen: Observation) -> None:
         bucket, left_at = self._bucket(), seen.departure.at
         if seen.is_uncounted:  # Another may go at once: a limit will refuse that too.
-            bucket.level = min(bucket.level + 1, bucket.size)
+            bucket.tokens = min(bucket.tokens + 1, bucket.size)
             return
         if (
             bucket.size == 1 and seen.counted_by() > left_at + tuning.LATE
         ):  # It would crowd the next.
             bucket.opens = max(bucket.opens, seen.counted_by())
         is_alone = seen.history.count(left_at - (bucket.size + 1) / self.rate) <= 1
-        self.has_rested |= is_alone or 1 < bucket.size <= bucket.level + 1
+        self.has_rested |= is_alone or 1 < bucket.size <= bucket.tokens + 1
 
     def first_test_pace(self, trip: float) -> float:
         return self.rate
@@ -250,26 +252,26 @@ class Pace:
 
     def pace_after(self, evidence: Evidence, refusals: Refusals) -> Even:
         rate, burst = self._corrected(evidence, refusals)
-        if evidence.stop.rounds == 1 and evidence.calls < FEW:  # That is no measurement.
+        if evidence.episode.rounds == 1 and evidence.calls < FEW:  # That is no measurement.
             rate = max(rate, DEEPEST_CUT * self.rate)
-        if evidence.stop.refused == 1 and (self.has_rested or burst == 1) and evidence.calls > 1:
+        if evidence.episode.refused == 1 and (self.has_rested or burst == 1) and evidence.calls > 1:
             rate = max(rate, tuning.LONE_CUT * self.rate)
         is_soon_back = max(evidence.closed_for, refusals.longest_wait - 1) * self.rate < FEW
         return Even(rate, burst, is_soon_back or evidence.calls == 1)
 
     def due_after(self, calls: int, at: float) -> float:
-        return at + max(0.0, calls - self._bucket().level_at(at)) / self.rate
+        return at + max(0.0, calls - self._bucket().tokens_at(at)) / self.rate
 
     def __str__(self) -> str:
         return f"about {self.rate:.3g} a second"
 
     def _corrected(self, evidence: Evidence, refusals: Refusals) -> tuple[float, float]:
-        """Return the rate and the burst that a stop suggests."""
+        """Return the rate and the burst that an episode suggests."""
         burst, tested, rate = self._bucket().size, evidence.tested, evidence.measured
         # A test's pace can run far ahead of the callers.
-        sent = evidence.calls_since(evidence.stop.began - 1) + evidence.stop.refused
+        sent = evidence.calls_since(evidence.episode.began - 1) + evidence.episode.refused
         tried = max(self.rate, min(self.rate * tested, sent))
-        crowd = evidence.calls_since(evidence.stop.began - 2 * JITTER)
+        crowd = evidence.calls_since(evidence.episode.began - 2 * JITTER)
         if burst > 1 and crowd > 1 + tuning.LATE * tried:  # It was a burst that was refused.
             return self.rate, min(burst - 1, crowd)
         if not tested:  # Part of a call's room may have been saved up before.
@@ -287,16 +289,18 @@ class Pace:
         return min(rate, tried) * HEADROOM, burst
 
     def _bucket(self) -> Bucket:
-        assert self.gate.bucket
-        return self.gate.bucket
+        assert self.limit.bucket
+        return self.limit.bucket
 
 
-Model = Slots | Window | Pace
+Model = Concurrency | Window | Pace
 
 
-def choose(old: Model | None, refusals: Refusals, evidence: Evidence, slots: Slots | None) -> Model:
+def choose(
+    old: Model | None, refusals: Refusals, evidence: Evidence, slots: Concurrency | None
+) -> Model:
     """Return the model to go on with: `slots` if they explain all, a window, or else a pace."""
-    stop, (count, window) = evidence.stop, refusals.window_rule()
+    episode, (count, window) = evidence.episode, refusals.window_rule()
     if slots:
         return slots
     rate, burst, is_even = old.pace_after(evidence, refusals) if old else _first_pace(evidence)
@@ -304,15 +308,15 @@ def choose(old: Model | None, refusals: Refusals, evidence: Evidence, slots: Slo
         refusals.failures, rate, burst = 2 * tuning.MOST_FAILURES, tuning.LONE_CUT * old.rate, 1
     is_window = count >= FEW and refusals.failures < tuning.MOST_FAILURES and not is_even
     if is_window and window <= tuning.WINDOW_PER_WAIT * (refusals.longest_wait + 1):
-        is_new = not old or old.longest_stop != window
+        is_new = not old or old.longest_episode != window
         return Window.of(math.floor(count), window, evidence, is_new)
     if count >= FEW and (is_window or old is None):
         rate = max(rate, count / window)
     if evidence.calls < tuning.MEASURABLE:  # The gap that has just been enough says more, then.
-        gap = stop.ended - evidence.history.latest_before(stop.ended - FINEST)
+        gap = episode.ended - evidence.history.latest_before(episode.ended - FINEST)
         tried = old.rate * max(1, evidence.tested) if old else UNLIMITED
         rate = max(rate, HEADROOM * min(1 / max(gap, JITTER), tried))
-    pace = Pace.of(rate, burst, stop.ended)
+    pace = Pace.of(rate, burst, episode.ended)
     if isinstance(old, Pace):
         pace.is_above_measured = bool(evidence.tested) and rate > evidence.measured
         pace.has_slack = old.has_slack or (old.is_above_measured and not evidence.tested)
@@ -320,8 +324,8 @@ def choose(old: Model | None, refusals: Refusals, evidence: Evidence, slots: Slo
 
 
 def _first_pace(evidence: Evidence) -> Even:
-    stop = evidence.stop
-    burst = evidence.calls_since(stop.began - 1)
-    rate = max(burst, 1) / max(1.0, stop.asked or 2 * evidence.closed_for)
+    episode = evidence.episode
+    burst = evidence.calls_since(episode.began - 1)
+    rate = max(burst, 1) / max(1.0, episode.asked or 2 * evidence.closed_for)
     # A few calls in a row may only have been too close together.
-    return Even(rate, burst, burst < FEW and evidence.closed_for < 1 and stop.asked <= 1)
+    return Even(rate, burst, burst < FEW and evidence.closed_for < 1 and episode.asked <= 1)

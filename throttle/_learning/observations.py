@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from .._model.checks import CALLS
 from . import tuning
-from .gates import UNLIMITED, Log
-from .messages import WHOLE_KEY, Departure, Outcome, Reply
+from .limits import UNLIMITED, Log
+from .messages import WHOLE_KEY, Departure, ReplyKind, SortedReply
 from .tuning import COLD_CALLS, DELAY, FINEST, HISTORY_ENTRIES, JITTER
 
 
@@ -89,14 +89,14 @@ class Timing:
         """Return how many of the calls in flight are surely at the server, and not on the way."""
         return in_flight / (1 + 2 * self.trip / self.latency) if self.latency else in_flight
 
-    def hear(self, seconds: float, outcome: Outcome) -> None:
-        if outcome is Outcome.UNREAD:
+    def observe(self, seconds: float, kind: ReplyKind) -> None:
+        if kind is ReplyKind.UNREAD:
             return
         if seconds < self.quickest:
             self.quickest, self.trip = seconds, min(seconds, tuning.USUAL_TRIP) + JITTER / 2
-        if outcome in (Outcome.LIMIT, Outcome.QUOTA):
+        if kind in (ReplyKind.LIMIT, ReplyKind.QUOTA):
             self.trip = min(seconds, 2 * self.quickest) + JITTER
-        if outcome is Outcome.ACCEPTED:
+        if kind is ReplyKind.ACCEPTED:
             self.latency += (seconds - self.latency) / (tuning.SMOOTHING if self.latency else 1)
             least = max(tuning.LEAST_PATIENCE, self.patience * (1 - 1 / tuning.SMOOTHING))
             self.patience = max(least, tuning.PATIENCE * max(seconds, self.latency))
@@ -108,7 +108,7 @@ class Observation:
 
     at: float
     departure: Departure
-    reply: Reply
+    reply: SortedReply
     history: History
     in_flight: Log  # the calls that are unanswered
     sent: Mapping[str, int]  # totals by unit
@@ -117,7 +117,7 @@ class Observation:
     @property
     def is_uncounted(self) -> bool:
         """Whether the call is known to have spent nothing here."""
-        return self.reply.outcome not in (Outcome.ACCEPTED, Outcome.UNREAD)
+        return self.reply.kind not in (ReplyKind.ACCEPTED, ReplyKind.UNREAD)
 
     @property
     def is_groups(self) -> bool:

@@ -12,21 +12,21 @@ from importlib.resources import files
 from typing import Any
 
 from .._model.feedback import Quota
-from .._model.operations import Learn, Peek, Snapshot
+from .._model.operations import Inspect, Learn, Snapshot
 from . import stored
 from .learner import Learner
-from .messages import Clearance, Departure, Outcome, Placement, Question, Reply, Report
+from .messages import Clearance, Departure, Placement, Question, ReplyKind, Report, SortedReply
 from .scopes import Scope, add_report
 
 SCRIPT = "".join(
-    (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in ("gates", "scopes")
+    (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in ("limits", "scopes")
 )
 
 
 @cache
-def first_gates() -> str:
-    """Return the gates of a key that has learned nothing yet. Other scopes have only the first."""
-    return json.dumps([gate.encode() for gate in Learner.of_a_key().gates])
+def first_limits() -> str:
+    """Return the limits of a key that has learned nothing yet. Other scopes have only the first."""
+    return json.dumps([limit.encode() for limit in Learner.of_a_key().limits])
 
 
 def question_to_send(question: Question | None) -> list[Any]:
@@ -40,7 +40,7 @@ def report_to_send(report: Report) -> list[Any]:
     replies = [
         [
             *(reply.scope, reply.departure.born if reply.departure else False, reply.costs),
-            *(reply.outcome is Outcome.ACCEPTED, _may_stop_calls(reply), reply.is_telling),
+            *(reply.kind is ReplyKind.ACCEPTED, _may_stop_calls(reply), reply.is_telling),
             json.dumps(reply, default=vars, separators=(",", ":")),
         ]
         for reply in report.replies
@@ -55,22 +55,22 @@ def clearance_in(answer: Sequence[Any]) -> Clearance:
     return Clearance([Departure(*each) for each in departures], placement)
 
 
-def add_report_in(answer: Sequence[Any], snapshot: Snapshot, peek: Peek, now: int) -> None:
+def add_report_in(answer: Sequence[Any], snapshot: Snapshot, inspect: Inspect, now: int) -> None:
     """Add to a snapshot what the scopes that the script gave believe."""
-    add_report(snapshot, [_replayed(*each) for each in answer], peek, now)
+    add_report(snapshot, [_replayed(*each) for each in answer], inspect, now)
 
 
 def publication(number: int, found: Mapping[str, Any]) -> Learn:
-    """Return what gives a scope the state and the gates that follow from its log."""
+    """Return what gives a scope the state and the limits that follow from its log."""
     learner = _replayed(number, found).learner
-    last, gates = found["folded"] + len(found["log"]), [gate.encode() for gate in learner.gates]
+    last, limits = found["folded"] + len(found["log"]), [limit.encode() for limit in learner.limits]
     directory = learner.directory.encode() if learner.directory else False
     state = stored.dump(learner)
-    return Learn([number, found["born"], last, state, gates, directory, learner.max_pause])
+    return Learn([number, found["born"], last, state, limits, directory, learner.max_pause])
 
 
-def _may_stop_calls(reply: Reply) -> bool:
-    return reply.outcome is Outcome.LIMIT or (reply.outcome is Outcome.QUOTA and bool(reply.quotas))
+def _may_stop_calls(reply: SortedReply) -> bool:
+    return reply.kind is ReplyKind.LIMIT or (reply.kind is ReplyKind.QUOTA and bool(reply.quotas))
 
 
 def _replayed(number: int, found: Mapping[str, Any]) -> Scope:
@@ -82,18 +82,18 @@ def _replayed(number: int, found: Mapping[str, Any]) -> Scope:
         elif kind == "answered":
             sent, text, noted_now, _ = details
             reply = _reply_in(text)
-            scope.learner.hear(reply, reply.departure or Departure(*noted_now), at, sent)
+            scope.learner.observe(reply, reply.departure or Departure(*noted_now), at, sent)
         elif kind == "resumed":
             scope.learner.resume(at)
     return scope
 
 
-def _reply_in(text: str) -> Reply:
-    reply = Reply(*json.loads(text))
+def _reply_in(text: str) -> SortedReply:
+    reply = SortedReply(*json.loads(text))
     departure: Any = reply.departure
     quotas: Any = reply.quotas
     return reply._replace(
         departure=departure and Departure(*departure),
-        outcome=Outcome(reply.outcome),
+        kind=ReplyKind(reply.kind),
         quotas=[Quota(**each) for each in quotas],
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .._model import causes
 from .._model.checks import CALLS, MAX_COUNT, REQUESTS
 from .._model.feedback import Quota
-from .gates import Bucket, Gate
+from .limits import Bucket, LearnedLimit
 from .messages import Departure
 from .observations import Observation
 from .tuning import (
@@ -19,7 +19,7 @@ from .tuning import (
     JITTER,
     LARGEST_MARGIN,
     MARGIN_LASTS,
-    MOST_DOUBT,
+    MOST_MISMATCHES,
     ROUNDING,
     SHORT_WINDOW,
     SUDDEN_FALL,
@@ -33,13 +33,13 @@ from .tuning import (
 class ReportedQuota:
     """Hypothesis: `remaining` was true when the server counted the call, and we know what we sent.
 
-    The gate's bucket is our own account of what is left, which each reply corrects. It refills
-    steadily, or opens at the reset. In a short window the gate also has a log of our own calls,
+    The limit's bucket is our own account of what is left, which each reply corrects. It refills
+    steadily, or opens at the reset. In a short window the limit also has a log of our own calls,
     which knows sooner than a rounded reset or a slow reply when they stop counting.
     """
 
-    gate: Gate
-    limit: float = 0.0
+    limit: LearnedLimit
+    size: float = 0.0  # the vendor's limit
     window: float = 0.0  # as stated, or else the longest reset
     longest: float = UNDATED  # reset ever given, which bounds every wait
     reset_at: float = 0.0
@@ -47,7 +47,7 @@ class ReportedQuota:
     is_dated: bool = True  # whether replies say when it resets
     spare: float = 0.0  # what is left beyond the bucket's level
     margin: float = 0.0  # left for other clients
-    doubt: float = 0.0  # recent signs that our own log does not explain what is used
+    mismatches: float = 0.0  # recent signs that our own log does not explain what is used
 
     # Of the latest call to leave that has been answered.
     number: int = 0
@@ -60,41 +60,43 @@ class ReportedQuota:
     @classmethod
     def first_reported(cls, quota: Quota) -> ReportedQuota:
         return cls(
-            Gate(causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, quota.name, quota.unit)
+            LearnedLimit(
+                causes.QUOTA, Bucket(MAX_COUNT, 0.0, 1.0, 1.0), None, quota.name, quota.unit
+            )
         )
 
     def is_about(self, quota: Quota) -> bool:
-        return self.gate.name == quota.name and self.gate.unit == quota.unit
+        return self.limit.name == quota.name and self.limit.unit == quota.unit
 
     def has_fallen_suddenly(self, quota: Quota, seen: Observation) -> bool:
         """Say whether a reply shows far less than our own calls explain."""
-        cost = seen.reply.costs.get(self.gate.unit, self.gate.usual)
+        cost = seen.reply.costs.get(self.limit.unit, self.limit.usual)
         spread = SUDDEN_FALL * (1 if quota.unit == REQUESTS else COST_SPREAD)
-        return quota.remaining < self._bucket().level + self.spare - spread * cost
+        return quota.remaining < self._bucket().tokens + self.spare - spread * cost
 
     def outlasts(self, seen: Observation) -> bool:
         """Say whether it still holds, after an acceptance that does not mention it."""
-        return seen.departure.at < self.reset_at and self._bucket().level + self.spare >= 0
+        return seen.departure.at < self.reset_at and self._bucket().tokens + self.spare >= 0
 
-    def hear(self, quota: Quota, seen: Observation) -> None:
+    def observe(self, quota: Quota, seen: Observation) -> None:
         """Take in what a reply said."""
-        left, gate = seen.departure, self.gate
+        left, limit = seen.departure, self.limit
         may_be_old = not seen.reply.departure and seen.at < self.reset_at
-        is_latest, old_limit = left.sent[CALLS] > self.number and not may_be_old, self.limit
+        is_latest, old_size = left.sent[CALLS] > self.number and not may_be_old, self.size
         if is_latest:
-            self.limit = max(quota.limit or self.limit, quota.remaining)
-            if gate.unit not in seen.reply.costs and not seen.reply.is_refusal:
+            self.size = max(quota.limit or self.size, quota.remaining)
+            if limit.unit not in seen.reply.costs and not seen.reply.is_refusal:
                 self._weigh_calls(quota, left)
-        cost = seen.reply.costs.get(gate.unit, gate.usual)
-        is_short = quota.remaining < max(1, cost * (1 if gate.unit == REQUESTS else COST_SPREAD))
+        cost = seen.reply.costs.get(limit.unit, limit.usual)
+        is_short = quota.remaining < max(1, cost * (1 if limit.unit == REQUESTS else COST_SPREAD))
         is_dated = quota.reset_after is not None or quota.window is not None
         explains = seen.reply.is_refusal and is_dated and is_short
-        if explains and self.limit == old_limit:
-            self.margin = min(self.margin + cost, LARGEST_MARGIN * self.limit)
-            self.doubt += is_latest
-        elif self.margin or self.doubt:
-            fade = 1 - min(1.0, cost / (MARGIN_LASTS * max(self.limit, 1)))
-            self.margin, self.doubt = self.margin * fade, self.doubt * fade
+        if explains and self.size == old_size:
+            self.margin = min(self.margin + cost, LARGEST_MARGIN * self.size)
+            self.mismatches += is_latest
+        elif self.margin or self.mismatches:
+            fade = 1 - min(1.0, cost / (MARGIN_LASTS * max(self.size, 1)))
+            self.margin, self.mismatches = self.margin * fade, self.mismatches * fade
         if is_latest:
             if quota.remaining > self.remaining and self._bucket().probes:
                 self.reset_at = min(self.reset_at, seen.at)  # A new window has begun.
@@ -106,22 +108,22 @@ class ReportedQuota:
 
     def refund(self, seen: Observation) -> None:
         """Give back the cost of a call that did not draw on it after all."""
-        bucket, cost = self._bucket(), seen.reply.costs.get(self.gate.unit, self.gate.usual)
-        bucket.level = max(bucket.level, min(bucket.level + cost, self.remaining - self.spare))
-        if self.gate.log:
-            seen.recount_in(self.gate.log, cost)
+        bucket, cost = self._bucket(), seen.reply.costs.get(self.limit.unit, self.limit.usual)
+        bucket.tokens = max(bucket.tokens, min(bucket.tokens + cost, self.remaining - self.spare))
+        if self.limit.log:
+            seen.recount_in(self.limit.log, cost)
 
     def report(self, at: float) -> Quota:
         """Return the quota as it is now believed to stand."""
         is_back = self.is_dated and at >= self.reset_at and self._bucket().probes
-        left = self.limit if is_back else self._bucket().level_at(at) + self.spare
+        left = self.size if is_back else self._bucket().tokens_at(at) + self.spare
         return Quota(
-            math.floor(min(max(0.0, left), self.limit) + 1e-9),
+            math.floor(min(max(0.0, left), self.size) + 1e-9),
             max(0.0, self.reset_at - at) if self.is_dated else None,
-            limit=self.limit or None,
+            limit=self.size or None,
             window=None if self.refills else self.window or None,
-            unit=self.gate.unit,
-            name=self.gate.name,
+            unit=self.limit.unit,
+            name=self.limit.name,
             refills=self.refills,
         )
 
@@ -130,65 +132,65 @@ class ReportedQuota:
         bucket, lacking = self._bucket(), amount - self.report(at).remaining
         if lacking <= 0 or not bucket.probes:
             return at + max(0.0, lacking) / bucket.rate
-        window = self.gate.log.span if self.gate.log else self.window
+        window = self.limit.log.span if self.limit.log else self.window
         reset_at = self.reset_at if self.reset_at > at else at + window
-        return reset_at + (math.ceil(lacking / max(self.limit, 1)) - 1) * window
+        return reset_at + (math.ceil(lacking / max(self.size, 1)) - 1) * window
 
     def _bucket(self) -> Bucket:
-        assert self.gate.bucket
-        return self.gate.bucket
+        assert self.limit.bucket
+        return self.limit.bucket
 
     def _weigh_calls(self, quota: Quota, left: Departure) -> None:
         """Learn what a call costs from how far the quota has fallen."""
-        gate, calls = self.gate, left.sent[CALLS] - self.number
+        limit, calls = self.limit, left.sent[CALLS] - self.number
         if not self.number:
-            gate.usual = min(self.limit - quota.remaining, self.limit / COST_SPREAD)
+            limit.usual = min(self.size - quota.remaining, self.size / COST_SPREAD)
             return
         regained = self._bucket().rate * (left.at - self.left_at) if self.refills else 0.0
-        fall = min(self.remaining + regained, self.limit) - quota.remaining
+        fall = min(self.remaining + regained, self.size) - quota.remaining
         if self.refills or fall >= 0:  # or else it has been reset
             self.samples = min(self.samples + calls, max(calls, COST_SAMPLES))
-            gate.usual = max(0.0, gate.usual + (fall - calls * gate.usual) / self.samples)
+            limit.usual = max(0.0, limit.usual + (fall - calls * limit.usual) / self.samples)
 
     def _correct(self, quota: Quota, seen: Observation, cost: float, is_latest: bool) -> None:
         """Bring our own account between the least and the most that the replies allow."""
         bucket, left, at = self._bucket(), seen.departure, seen.at
-        own = (bucket.level if bucket.probes else bucket.level_at(at)) + self.spare
-        each = seen.average_cost(self.gate.unit, self.gate.usual)
+        own = (bucket.tokens if bucket.probes else bucket.tokens_at(at)) + self.spare
+        each = seen.average_cost(self.limit.unit, self.limit.usual)
         is_current = at < self.reset_at
         least = self._least_remaining(quota, seen)
         if is_latest:
-            self._hear_of_return(quota, seen, cost)
+            self._observe_return(quota, seen, cost)
         rate = 0.0 if bucket.probes else bucket.rate
-        level = max(own, least - each * seen.unanswered_since(self.left_at - DELAY))
+        tokens = max(own, least - each * seen.unanswered_since(self.left_at - DELAY))
         if is_latest:
-            later = seen.spent_since(self.gate.unit, self.gate.usual)
+            later = seen.spent_since(self.limit.unit, self.limit.usual)
             # Calls that left just after it may have overtaken it, and be in `remaining` already.
             overtakers = 0.0 if self.margin > cost / 2 else min(later, each * seen.close_behind())
-            if own > self.limit:  # We had no account yet.
-                level = self.limit - each * seen.history.count(left.at - self.window)
-                level = max(level + rate * (at - left.at), least - later - each * left.in_flight)
-            level = min(level, quota.remaining + rate * (at - left.at) - later + overtakers)
+            if own > self.size:  # We had no account yet.
+                tokens = self.size - each * seen.history.count(left.at - self.window)
+                tokens = max(tokens + rate * (at - left.at), least - later - each * left.in_flight)
+            tokens = min(tokens, quota.remaining + rate * (at - left.at) - later + overtakers)
         if not seen.reply.departure:  # It may be older than what has been heard already.
-            level = min(quota.remaining, own + cost) if is_current else quota.remaining
+            tokens = min(quota.remaining, own + cost) if is_current else quota.remaining
         if seen.reply.is_refusal and quota.remaining < cost:
-            level = min(level, quota.remaining)
+            tokens = min(tokens, quota.remaining)
         self.spare = min(
-            round(self.margin) + rate * DELAY / 2 + cost * (self.gate.unit != REQUESTS),
-            max(0.0, self.limit - cost) / 2,
+            round(self.margin) + rate * DELAY / 2 + cost * (self.limit.unit != REQUESTS),
+            max(0.0, self.size - cost) / 2,
         )
-        bucket.level = min(level, self.limit) - self.spare
-        bucket.size = max(0.0, self.limit - self.spare - (cost if bucket.probes else 0))
+        bucket.tokens = min(tokens, self.size) - self.spare
+        bucket.size = max(0.0, self.size - self.spare - (cost if bucket.probes else 0))
         bucket.opens = max(self.reset_at, bucket.opens) if bucket.probes else at
-        if bucket.probes and at < self.reset_at and not self.gate.log:
-            bucket.level, bucket.opens = max(bucket.level, 0.0), self.reset_at
+        if bucket.probes and at < self.reset_at and not self.limit.log:
+            bucket.tokens, bucket.opens = max(bucket.tokens, 0.0), self.reset_at
             # Another call may arrive after the reset, and take the room that a probe would need.
-            if bucket.level >= cost or seen.unanswered_since(at - DELAY):
+            if bucket.tokens >= cost or seen.unanswered_since(at - DELAY):
                 bucket.opens = max(self.reset_at, at + DELAY)
-        if self.gate.log and not is_latest:
-            seen.recount_in(self.gate.log, cost)
-        if not self.gate.log:
-            lacking = min(cost, self.limit) + self.spare * (not bucket.probes)
+        if self.limit.log and not is_latest:
+            seen.recount_in(self.limit.log, cost)
+        if not self.limit.log:
+            lacking = min(cost, self.size) + self.spare * (not bucket.probes)
             bucket.rate = max(bucket.rate, lacking / self.longest)
 
     def _least_remaining(self, quota: Quota, seen: Observation) -> float:
@@ -201,9 +203,9 @@ class ReportedQuota:
             del lows[0]
         return min(lows[0][1], self.remaining)
 
-    def _hear_of_return(self, quota: Quota, seen: Observation, cost: float) -> None:
+    def _observe_return(self, quota: Quota, seen: Observation, cost: float) -> None:
         """Work out how the quota comes back."""
-        bucket, left, used = self._bucket(), seen.departure, self.limit - quota.remaining
+        bucket, left, used = self._bucket(), seen.departure, self.size - quota.remaining
         reset_after = (quota.window or UNDATED) if quota.reset_after is None else quota.reset_after
         self.window = quota.window or max(self.window, reset_after)
         self.longest = max(self.longest, reset_after)
@@ -215,16 +217,16 @@ class ReportedQuota:
                 bucket.rate = used / reset_after
             return
         age = self.window - reset_after + (1 if quota.window else ROUNDING)
-        each = seen.average_cost(self.gate.unit, self.gate.usual)
+        each = seen.average_cost(self.limit.unit, self.limit.usual)
         unexplained = used - each * seen.history.count(left.at - age - DELAY)
         if unexplained >= cost:
-            self.doubt = max(self.doubt, MOST_DOUBT + 1)
+            self.mismatches = max(self.mismatches, MOST_MISMATCHES + 1)
         # A weighted counter starts each window with what the last one carried over.
         was_weighted = not bucket.probes and self.number > left.sent[CALLS] - 1 and is_same
         is_early = reset_after > self.window / 2
         is_weighted = was_weighted or (
             is_early
-            and unexplained > CARRIED_OVER * self.limit
+            and unexplained > CARRIED_OVER * self.size
             and left.at > self.window - reset_after + 1
         )
         if is_weighted and not seen.reply.is_refusal and reset_after:
@@ -234,7 +236,7 @@ class ReportedQuota:
         else:
             bucket.probes, bucket.opens = True, self.reset_at
             # A rolling window may have room for the probe alone, so a quick reply is waited for.
-            usual_rate = max(self.limit, cost, 1) / max(self.window, JITTER)
+            usual_rate = max(self.size, cost, 1) / max(self.window, JITTER)
             is_quick = seen.timing.quickest < DELAY
             bucket.rate = min(usual_rate, max(cost, 1) / DELAY) if is_quick else usual_rate
         self._keep_log(quota, seen, cost)
@@ -249,20 +251,22 @@ class ReportedQuota:
         elif reset_after % 1:  # It is exact. But a slow reply may be a very late arrival.
             self.reset_at = max(known, said) if counted_by < seen.at else said
         else:  # Each rounding of one reset narrows it down. But a rolling window's moves on.
-            self.reset_at = said if self.gate.log and not quota.remaining else min(known, said)
+            self.reset_at = said if self.limit.log and not quota.remaining else min(known, said)
         return is_same
 
     def _keep_log(self, quota: Quota, seen: Observation, cost: float) -> None:
         is_short = self.is_dated and self.window <= SHORT_WINDOW + 1
-        if not (is_short and quota.limit and self.doubt < MOST_DOUBT):
-            self.gate.log = None
+        if not (is_short and quota.limit and self.mismatches < MOST_MISMATCHES):
+            self.limit.log = None
             return
         # An epoch time makes a window that is not on the clock look a second longer than it is.
         span = quota.window or self.window - (self.window - 1 in WINDOWS)
-        known = self.gate.log
-        if self.gate.log is None or self.gate.log.span != span + JITTER:
-            self.gate.log = seen.history.as_log(self.limit, span + JITTER, seen.at, cost)
-        if self.gate.log is known or not seen.reply.is_refusal:  # The history has no refused calls.
-            seen.recount_in(self.gate.log, cost)
-        self.gate.log.size = self.limit
+        known = self.limit.log
+        if self.limit.log is None or self.limit.log.span != span + JITTER:
+            self.limit.log = seen.history.as_log(self.size, span + JITTER, seen.at, cost)
+        if (
+            self.limit.log is known or not seen.reply.is_refusal
+        ):  # The history has no refused calls.
+            seen.recount_in(self.limit.log, cost)
+        self.limit.log.size = self.size
         self._bucket().rate = TRICKLE

@@ -15,23 +15,23 @@ from typing import Any
 
 from .._model import causes
 from .._model.checks import CALLS, REQUESTS, SECOND
-from .._model.operations import Blocker, Peek, Refusal, Snapshot, Take
+from .._model.operations import Acquire, Blocker, Inspect, Rejection, Snapshot
 from .._model.results import Learned
 from .._model.timers import Timers
 from . import stored, tuning
 from .directory import scope_for
-from .gates import SCOUT, Gate
 from .learner import Learner
+from .limits import SCOUT, LearnedLimit
 from .messages import (
     WHOLE_KEY,
     Clearance,
     Departure,
-    Outcome,
     Patience,
     Placement,
     Question,
-    Reply,
+    ReplyKind,
     Report,
+    SortedReply,
 )
 from .tuning import IDLE
 
@@ -64,35 +64,35 @@ class Scope:
     def closed_until(self) -> float:
         """Return a time after which it holds nobody back for what it was last told."""
         return max(
-            [self.active_at, *(each.bucket.opens for each in self.learner.gates if each.bucket)]
+            [self.active_at, *(each.bucket.opens for each in self.learner.limits if each.bucket)]
         )
 
     def judge(
         self, question: Question, costs: Mapping[str, int], ahead: Mapping[str, int], now: int
-    ) -> Refusal | Gate | None:
+    ) -> Rejection | LearnedLimit | None:
         """Return why a call may not go, leaving room for the costs `ahead`.
 
-        One that may go only as a scout is given the gate of the scouts.
+        One that may go only as a scout is given the limit of the scouts.
         """
         at, scouts = self.time(now), None
         if ahead:
             ahead = {**ahead, CALLS: max(1, ahead.get(REQUESTS, 0))}
-        due, cause, name, cautious_due = 0.0, "", "", 0.0
-        for gate in self.learner.gates:
-            own = gate.due(at, costs, ahead)
-            if gate.cause == SCOUT:
-                scouts = gate
-            elif gate.cause == causes.CAUTION:
-                cautious_due = own if own > cautious_due else cautious_due
+        due, cause, name, slow_start_due = 0.0, "", "", 0.0
+        for limit in self.learner.limits:
+            own = limit.due(at, costs, ahead)
+            if limit.cause == SCOUT:
+                scouts = limit
+            elif limit.cause == causes.SLOW_START:
+                slow_start_due = own if own > slow_start_due else slow_start_due
             elif own > due:
-                due, cause, name = own, gate.cause, gate.label
+                due, cause, name = own, limit.cause, limit.label
         is_held = round((due - at) * SECOND) > 0
         if not is_held and question.patience:
-            due, cause = cautious_due, causes.CAUTION
+            due, cause = slow_start_due, causes.SLOW_START
         if (wait := round((due - at) * SECOND)) <= 0:
             return None
 
-        recheck = lane = 0
+        recheck = subqueue = 0
         probe_at = _probe_at(self.accepted_at, self.active_at, self.learner.max_pause, question)
         if question.reports and probe_at < due:
             recheck = round((probe_at - at) * SECOND)
@@ -100,22 +100,27 @@ class Scope:
                 return None
         if is_held and scouts and question.features and question.reports:
             if all(mark in question.features.all for mark in scouts.marks):
-                lane = scope_for(sum(scouts.marks))  # so that a scout behind it can go by
+                subqueue = scope_for(sum(scouts.marks))  # so that a scout behind it can go by
             elif scouts.due(at, {}, {}) <= at:
                 return scouts
         may_change = (cause != causes.RETRY_AFTER or scouts) and self._in_flight(at)
-        return Refusal(
+        return Rejection(
             wait,
             None,
             Blocker.RUNNING_CALLS if may_change else Blocker.TIME,
             recheck,
             cause,
             name,
-            lane,
+            subqueue,
         )
 
     def depart(
-        self, number: int, at: float, costs: Mapping[str, int], reports: bool, scouts: Gate | None
+        self,
+        number: int,
+        at: float,
+        costs: Mapping[str, int],
+        reports: bool,
+        scouts: LearnedLimit | None,
     ) -> Departure:
         """Count a call that is leaving."""
         sent = {**self.sent, CALLS: self.sent[CALLS] + 1}
@@ -129,21 +134,21 @@ class Scope:
         self.learner.depart(at, costs, reports, scouts is not None)
         return departure
 
-    def hear(self, reply: Reply, at: float) -> None:
+    def observe(self, reply: SortedReply, at: float) -> None:
         """Take in a reply."""
         left = reply.departure or self.depart(reply.scope, at, reply.costs, True, None)
         if left.born != self.born:  # It has been reset since.
             return
         self.active_at = at
-        if reply.outcome is Outcome.ACCEPTED:
+        if reply.kind is ReplyKind.ACCEPTED:
             self.accepted, self.accepted_at = self.accepted + 1, at
-        self.learner.hear(reply, left, at, self.sent)
+        self.learner.observe(reply, left, at, self.sent)
 
     def encode(self) -> dict[str, Any]:
         """Return it as plain values."""
-        gates = [gate.encode() for gate in self.learner.gates]
+        limits = [limit.encode() for limit in self.learner.limits]
         counters = {name: getattr(self, name) for name in _COUNTERS}
-        return counters | {"gates": gates, "state": stored.dump(self.learner)}
+        return counters | {"gates": limits, "state": stored.dump(self.learner)}
 
     @classmethod
     def decode(cls, number: int, fields: Mapping[str, Any]) -> Scope:
@@ -172,22 +177,27 @@ class Scopes:
     def timers(self) -> tuple[Timers, ...]:
         return self._scopes, self._waits
 
-    def refusal(self, take: Take, ahead: Mapping[str, int], now: int) -> Refusal | None:
+    def rejection(self, acquire: Acquire, ahead: Mapping[str, int], now: int) -> Rejection | None:
         """Return the longest wait among the scopes that a call draws on."""
-        question: Question = take.learning or Question()
+        question: Question = acquire.learning or Question()
         longest = self._asked_wait(question, now)
         for number, scope in self._drawn_on(question, now)[1].items():
-            refusal = scope and scope.judge(question, take.charges.costs, ahead, now)
-            if type(refusal) is Refusal and (not longest or _weight(refusal) > _weight(longest)):
-                longest, refusal.lane = refusal, refusal.lane or (number != WHOLE_KEY) * number
+            rejection = scope and scope.judge(question, acquire.charges.costs, ahead, now)
+            if type(rejection) is Rejection and (
+                not longest or _weight(rejection) > _weight(longest)
+            ):
+                longest, rejection.subqueue = (
+                    rejection,
+                    rejection.subqueue or (number != WHOLE_KEY) * number,
+                )
         return longest
 
-    def depart(self, take: Take, now: int) -> Clearance | None:
+    def depart(self, acquire: Acquire, now: int) -> Clearance | None:
         """Count a call that is leaving. Return what its reply will be read against."""
-        question: Question = take.learning or Question()
+        question: Question = acquire.learning or Question()
         (placement, scopes), costs, departures = (
             self._drawn_on(question, now),
-            take.charges.costs,
+            acquire.charges.costs,
             [],
         )
         for number, scope in scopes.items():
@@ -195,7 +205,7 @@ class Scopes:
                 scope = Scope.new(number, now)
             if scope:
                 way = question.features and scope.judge(question, costs, {}, now)
-                scouts = way if type(way) is Gate else None
+                scouts = way if type(way) is LearnedLimit else None
                 departures.append(
                     scope.depart(number, scope.time(now), costs, question.reports, scouts)
                 )
@@ -204,14 +214,14 @@ class Scopes:
             self._waits.add((wait[0], wait[1], now, wait[3]))  # It is a probe.
         return Clearance(departures, placement) if question.reports else None
 
-    def hear(self, report: Report, now: int) -> None:
+    def observe(self, report: Report, now: int) -> None:
         """Take in what became of a call."""
         for reply in report.replies:
             scope = self._find(reply.scope, now)
             if scope is None and reply.is_telling:
                 scope = Scope.new(reply.scope, now)
             if scope:
-                scope.hear(reply, scope.time(now))
+                scope.observe(reply, scope.time(now))
                 self._keep(reply.scope, scope, now)
         old = self._waits.get(report.signature) if report.signature else None
         ends = now + round(report.wait * SECOND)
@@ -231,17 +241,17 @@ class Scopes:
             scope.learner.resume(scope.time(now))
             self._keep(number, scope, now)
 
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         """Take a backward step of the clock out of each scope's time."""
-        self._waits.rewind(now)
+        self._waits.step_back(now)
         for number, scope in [*self._all(now)]:
             self._keep(number, scope, now)
 
-    def report(self, snapshot: Snapshot, peek: Peek, now: int) -> None:
+    def report(self, snapshot: Snapshot, inspect: Inspect, now: int) -> None:
         """Add what is believed to a snapshot."""
-        drawn_on = self._drawn_on(peek.take.learning or Question(), now)[1]
+        drawn_on = self._drawn_on(inspect.acquire.learning or Question(), now)[1]
         others = {} if len(drawn_on) > 1 else dict(islice(self._all(now), tuning.MOST_IN_STATUS))
-        add_report(snapshot, [*filter(None, (drawn_on | others).values())], peek, now)
+        add_report(snapshot, [*filter(None, (drawn_on | others).values())], inspect, now)
 
     def inherit(self, old: Any, now: int) -> None:
         """Make a scope of a learner that was stored before there were any."""
@@ -260,7 +270,7 @@ class Scopes:
         numbers = filter(None, (placement.group, placement.quota, features.endpoint))
         return placement, {WHOLE_KEY: whole} | {each: self._find(each, now) for each in numbers}
 
-    def _asked_wait(self, question: Question, now: int) -> Refusal | None:
+    def _asked_wait(self, question: Question, now: int) -> Rejection | None:
         timer = self._waits.get(question.features.signature) if question.features else None
         if timer is None:
             return None
@@ -271,7 +281,7 @@ class Scopes:
         recheck = probe_at - now if question.reports and probe_at < ends else None
         if recheck is not None and recheck <= 0:
             return None
-        return Refusal(
+        return Rejection(
             ends - now, None, Blocker.TIME, recheck or 0, causes.RETRY_AFTER, "", signature
         )
 
@@ -308,19 +318,19 @@ class Scopes:
         return scope if at < scope.active_at + IDLE or at < scope.closed_until() + IDLE else None
 
 
-def add_report(snapshot: Snapshot, scopes: Sequence[Scope], peek: Peek, now: int) -> None:
+def add_report(snapshot: Snapshot, scopes: Sequence[Scope], inspect: Inspect, now: int) -> None:
     """Add to a snapshot what the scopes believe between them."""
     reports = [scope.learner.report(scope.time(now)) for scope in scopes]
     snapshot.learned = _together([each for each in reports if each])
-    if peek.calls:
+    if inspect.calls:
         whole = [scope for scope in scopes if scope.learner.directory]
         others = sorted(
             (each for each in scopes if each not in whole), key=lambda each: -each.sent[CALLS]
         )
-        has_route = peek.take.learning and peek.take.learning.features
+        has_route = inspect.acquire.learning and inspect.acquire.learning.features
         for scope in scopes if has_route else whole + others[:1]:  # as most calls have gone
             at = scope.time(now)
-            due = scope.learner.due_after(peek.calls, peek.take.charges.costs, at)
+            due = scope.learner.due_after(inspect.calls, inspect.acquire.charges.costs, at)
             if due is not None:
                 snapshot.learned_wait = max(snapshot.learned_wait or 0, round((due - at) * SECOND))
 
@@ -347,5 +357,5 @@ def _probe_at(began: float, last: float, max_pause: float, question: Question) -
     )
 
 
-def _weight(refusal: Refusal) -> tuple[bool, int]:
-    return refusal.cause != causes.CAUTION, refusal.wait
+def _weight(rejection: Rejection) -> tuple[bool, int]:
+    return rejection.cause != causes.SLOW_START, rejection.wait

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .._model import causes
 from . import tuning
-from .gates import Gate, Log
+from .limits import LearnedLimit, Log
 
 
 @dataclass(slots=True)
@@ -17,8 +17,8 @@ class SlowStart:
     trusted: int = 0  # calls that have left since a refusal last came as a surprise
     is_quick: bool = True  # until the host shows any limit
 
-    def gate(self) -> Gate:
-        return Gate(causes.CAUTION, log=self.log)
+    def limit(self) -> LearnedLimit:
+        return LearnedLimit(causes.SLOW_START, log=self.log)
 
     def adjust(self, trip: float, room: float, has_limit: bool) -> None:
         """Allow what the calls so far have earned. `room` is what reported quotas have left."""

@@ -19,7 +19,9 @@ SMOOTHING = 10  # replies, over which the latency is averaged
 FIRST_CALLS = 2
 ACCEPTED_PER_CALL = 8  # that earn one more
 ACCEPTED_PER_CALL_AT_A_LIMIT = 24  # where one has been inferred, and will refuse a crowd again
-REPORTED_PER_CALL = 8  # of the room that replies show, since a hidden limit may be tighter
+REPORTED_PER_CALL = (
+    8  # of the room that replies show, since a limit that they do not show may be tighter
+)
 MOST_REPORTED_CALLS = 30
 # Until a host shows any limit, the start is quicker: 100 calls in half a second. They go in small
 # steps, so that a refusal still stops most of them.
@@ -35,16 +37,16 @@ CARRIED_OVER = 0.3  # of the limit, early in a window, is more than another clie
 LARGEST_MARGIN = 0.2  # of the limit, that is left for other clients
 MARGIN_LASTS = 30  # limits' worth of calls, about
 TRICKLE = 1e-6  # as a rate: the bucket only probes, where the log says when there is room
-MOST_DOUBT = 1.9
+MOST_MISMATCHES = 1.9
 COST_SAMPLES = 100  # calls, over which an unstated cost is averaged
 COST_SPREAD = 4  # times the usual, that such a cost can be
 SUDDEN_FALL = 3  # calls' worth. A quota that has lost more may be another one that looks the same.
 
-# The backoff. A stop takes so many different calls, refused close together.
+# The backoff. An episode takes so many different calls, refused close together.
 RUN = 1.5
 DOUBTFUL_RUN = 2.5  # for a bare 503
 EXCUSED = 0.25  # of a refusal by each acceptance, so that a host may refuse one in five by chance
-MOST_FALSE_STOPS = 4  # that each add a call to the run
+MOST_FALSE_EPISODES = 4  # that each add a call to the run
 MOST_STRAYS = 6.0  # refusals that stopped nothing, as a count that fades
 STRAYS_FADE = 0.98  # at each acceptance
 PERHAPS_STRAY = 0.4  # of one, for a refusal that the limit did not foresee and that came alone
@@ -69,7 +71,7 @@ SUSPECT_RUN = 3  # refused calls with a feature, and none accepted, that make it
 MANY_GROUPS = 3  # that differ only in their values, after which every value is a group
 
 # Credit.
-FIRST_CREDIT = 0.25  # of the stop that suggested the limit
+FIRST_CREDIT = 0.25  # of the episode that suggested the limit
 LEAST_CREDIT = 2.0
 CREDIT_GROWTH = 5
 MOST_CREDIT = (100, 500)  # calls' worth, and between the two...
@@ -86,10 +88,10 @@ TEST_STEPS = (0.015, 0.3)  # the least and the most by which each accepted call 
 LATE = 4 * JITTER  # by which a reply is slower than any usual one
 MOST_AROUND_A_RESET = 2.2  # times a window's count
 FEW = 5  # calls, which are too few to tell a window from a gap between calls
-MEASURABLE = 20  # calls between two stops, from which their rate is known to a twentieth
+MEASURABLE = 20  # calls between two episodes, from which their rate is known to a twentieth
 LONG_CLOSURE = 15  # calls' worth of time
 CLOSE = 0.8  # of a prediction, is still about right
-WINDOW_PER_WAIT = 2.4  # A window far longer than its stop is a coincidence.
+WINDOW_PER_WAIT = 2.4  # A window far longer than its episode is a coincidence.
 MOST_FAILURES = 2  # of the window model, before only a pace is believed
 LONE_CUT = 0.9  # of a pace, for a single refusal
 HEADROOM = 0.97  # of a measured pace, so that the vendor's bucket fills a little

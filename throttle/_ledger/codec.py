@@ -11,8 +11,8 @@ from .algorithms import METERS
 from .fixed_window import FixedWindow
 from .holds import Held, Holds
 from .meter import Meter
+from .remote_queue import RemoteWaiter
 from .sliding_window import WIDTH, SlidingWindow
-from .tickets import Ticket
 from .token_bucket import TokenBucket
 
 
@@ -42,12 +42,14 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
     if account.pause:
         state["pause"] = account.pause.since, account.pause.ends
         state["reason"] = account.pause.reason
-    if account.notes:
-        state["notes"] = account.notes
+    if account.fields:
+        state["notes"] = account.fields
     if account.epoch:
         state["epoch"] = account.epoch
-    if account.tickets and account.tickets.by_owner:
-        state["tickets"] = [[by, _fields(each)] for by, each in account.tickets.by_owner.items()]
+    if account.remote_queue and account.remote_queue.by_owner:
+        state["tickets"] = [
+            [by, _fields(each)] for by, each in account.remote_queue.by_owner.items()
+        ]
     return state
 
 
@@ -56,21 +58,23 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
     for fields in state["meters"]:
         account.meters[fields[0]] = decode_meter(fields, logs)
     if "held" in state:
-        account.holds = Holds(account.host.timers("hold"))
+        account.holds = Holds(account.environment.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
             account.holds.by_rate[rate_id] = Held(rate_for(rate_id, count, size), total, running)
     if "counted" in state:
         account.counted = {each[0]: (rate_for(*each[:3]), each[3]) for each in state["counted"]}
     if "slots" in state:
-        account.slots = account.host.timers("slot")
+        account.slots = account.environment.timers("slot")
         account.slot_taken_at = state["at"] if state["slots"] is True else state["slots"]
     if "pause" in state:
         since, ends = state["pause"]
         account.pause = Paused(since, ends, state.get("reason", ""))
-    account.notes = state.get("notes")
+    account.fields = state.get("notes")
     account.epoch = state.get("epoch", 0)
-    if "tickets" in state and account.tickets:
-        account.tickets.by_owner = {by: Ticket(**fields) for by, fields in state["tickets"]}
+    if "tickets" in state and account.remote_queue:
+        account.remote_queue.by_owner = {
+            by: RemoteWaiter(**fields) for by, fields in state["tickets"]
+        }
     if {*state.get("timers", ())} - {"hold", "slot", "sender"}:
         account.open_learning()
     if old := state.get("learner"):

@@ -40,6 +40,6 @@ class FixedWindow(Meter):
     def expiry(self, now: int) -> int:
         return self.closes
 
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         if self.opened > now:
             self.opened, self.closes = now, now + self.closes - self.opened

@@ -9,7 +9,7 @@ from .._model.charges import Rate
 
 
 class Meter(ABC):
-    """One key's usage of one rate. `now` never decreases, except through `rewind`."""
+    """One key's usage of one rate. `now` never decreases, except through `step_back`."""
 
     __slots__ = ("rate",)
 
@@ -37,7 +37,7 @@ class Meter(ABC):
         """Return the time from which nothing counts, and free the memory of what does not now."""
 
     @abstractmethod
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         """Move charges that lie after `now` back to `now`."""
 
     def recent(self, now: int, span: int) -> list[tuple[int, int]]:

@@ -93,7 +93,7 @@ class SlidingWindow(Meter):
     def expiry(self, now: int) -> int:
         return self.log[-WIDTH] + self.rate.window if self.used(now) else now
 
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         for at in range(self._first_above(now, self.head, self.log.__getitem__), len(self.log), 3):
             self.log[at] = now
 

@@ -78,7 +78,7 @@ class TokenBucket(Meter):
     def expiry(self, now: int) -> int:
         return self.stamp + _divide_up(self.owed, self.rate.count)
 
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         self.stamp = min(self.stamp, now)
         self.marks = ()
 

@@ -1,4 +1,4 @@
-"""What one key has spent under typed rules: its meters, and the holds that have yet to land."""
+"""What one key has spent under configured rules: its meters, and holds yet to be charged."""
 
 from __future__ import annotations
 
@@ -6,14 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from .._model.charges import Charges, Counted, Rate
 from .._model.checks import MAX_WAIT
-from .._model.operations import (
-    UNTIL_RENEWED,
-    Blocker,
-    Ending,
-    Finish,
-    Refusal,
-    Take,
-)
+from .._model.operations import UNTIL_RENEWED, Acquire, Blocker, Ending, Rejection, Release
 from .._model.timers import EndlessTimers, Timers
 from .algorithms import METERS
 from .fixed_window import FixedWindow
@@ -24,7 +17,7 @@ NOBODY: Mapping[str, int] = {}
 _NO_WAIT = (0, Blocker.TIME)
 
 
-class Host:
+class Environment:
     """What an account needs of the store that keeps it. These answers suit memory."""
 
     __slots__ = ()
@@ -48,10 +41,10 @@ class Usage:
     caller has lately used. With just one rate, that is left as None.
     """
 
-    __slots__ = ("host", "meters", "holds", "counted", "epoch", "changed")
+    __slots__ = ("environment", "meters", "holds", "counted", "epoch", "changed")
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
         self.meters: dict[str, Meter] = {}
         self.holds: Holds | None = None
         self.counted: Counted | None = None
@@ -59,23 +52,23 @@ class Usage:
         self.changed = False
 
     def fit_rules(
-        self, take: Take, now: int, ahead: Mapping[str, int], looks_only: bool
-    ) -> Sequence[Rate] | Refusal:
+        self, acquire: Acquire, now: int, ahead: Mapping[str, int], looks_only: bool
+    ) -> Sequence[Rate] | Rejection:
         """Return the rate that would pay for each rule, or the longest wait."""
-        charges = take.charges
+        charges = acquire.charges
         if self.counted is not charges.in_use and not (looks_only or charges.exempt):
             self._follow_rules(charges, now)
         longest, blamed, worst, payers = 0, None, Blocker.TIME, charges.mains
         if not (charges.exempt):
             for rule, main, burst, amount in charges.items:
                 others = ahead.get(rule.unit, 0) if ahead else 0
-                wait = self._wait(main, take, now, amount, others, looks_only)
+                wait = self._wait(main, acquire, now, amount, others, looks_only)
                 if wait is _NO_WAIT:
                     continue
                 if (
                     burst and amount
                 ):  # A cost of 0 always fits a burst, and must not slip past debt.
-                    burst_wait = self._wait(burst, take, now, amount, others, looks_only)
+                    burst_wait = self._wait(burst, acquire, now, amount, others, looks_only)
                     if burst_wait < wait:
                         wait, payers = (
                             burst_wait,
@@ -84,47 +77,49 @@ class Usage:
                 if wait[0] > longest:
                     longest, blamed = wait[0], rule
                 worst = max(worst, wait[1])
-        return Refusal(longest, blamed, worst) if longest or worst else payers
+        return Rejection(longest, blamed, worst) if longest or worst else payers
 
-    def spend(self, take: Take, payers: Sequence[Rate], now: int) -> int:
+    def spend(self, acquire: Acquire, payers: Sequence[Rate], now: int) -> int:
         """Charge or hold a call's cost, and return when it lands."""
-        charges = take.charges
+        charges = acquire.charges
         amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
         if self.counted and self.counted is not charges.in_use:
             for rate, ends in self.counted.values():
                 if ends and (cost := charges.costs.get(rate.unit)):
-                    self.charge(rate, now, cost, take.refundable)
-        if take.hold and amounts:
-            ends = now + (take.hold if take.hold != UNTIL_RENEWED else self.host.lease)
-            self.holds = self.holds or Holds(self.host.timers("hold"))
-            self.holds.add((ends, take.call_id, now, (True, amounts)), payers)
+                    self.charge(rate, now, cost, acquire.refundable)
+        if acquire.hold and amounts:
+            ends = now + (acquire.hold if acquire.hold != UNTIL_RENEWED else self.environment.lease)
+            self.holds = self.holds or Holds(self.environment.timers("hold"))
+            self.holds.add((ends, acquire.call_id, now, (True, amounts)), payers)
             return ends
         for rate in payers:
             if amount := amounts.get(rate.id):
-                self.charge(rate, now, amount, take.refundable)
+                self.charge(rate, now, amount, acquire.refundable)
         return now
 
-    def settle(self, finish: Finish, now: int) -> int:
+    def settle(self, release: Release, now: int) -> int:
         """Correct a call's cost, and end its hold if it has ended. Return when its charge lands."""
-        ending, holds, stamp = finish.ending, self.holds, finish.receipt.stamp
+        ending, holds, stamp = release.ending, self.holds, release.grant.stamp
         amounts = NOBODY
-        if hold := holds and holds.pop(finish.call_id):
+        if hold := holds and holds.pop(release.call_id):
             ends, _, since, (_, amounts) = hold
-        if self.counted and ending == Ending.CANCELLED and finish.receipt.epoch == self.epoch:
-            self._refund_others(finish.changes, since if hold else stamp, now)
-        for rate, change in finish.changes:
+        if self.counted and ending == Ending.CANCELLED and release.grant.epoch == self.epoch:
+            self._refund_others(release.changes, since if hold else stamp, now)
+        for rate, change in release.changes:
             if change > 0:
                 self.charge(rate, now, change, False)
             elif hold:
                 amounts = {**amounts, rate.id: amounts[rate.id] + change}
-            elif finish.receipt.epoch == self.epoch and rate.id in self.meters:
+            elif release.grant.epoch == self.epoch and rate.id in self.meters:
                 self.meters[rate.id].refund(now, stamp, -change)
         if holds and hold:
             if ending == Ending.RETURNED:
                 self._land(holds, amounts, stamp := now)
             elif ending != Ending.CANCELLED:
                 rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
-                holds.add((ends, finish.call_id, since, (ending == Ending.RUNNING, amounts)), rates)
+                holds.add(
+                    (ends, release.call_id, since, (ending == Ending.RUNNING, amounts)), rates
+                )
         return stamp
 
     def land_ended_holds(self, now: int) -> None:
@@ -137,21 +132,23 @@ class Usage:
         """Charge the holds that were to last until they were renewed."""
         if holds := self.holds:
             for ends, call_id, since, (_, amounts) in list(holds.timers):
-                if ends - since == self.host.lease:
+                if ends - since == self.environment.lease:
                     holds.pop(call_id)
                     self._land(holds, amounts, now)
 
-    def left_under_rules(self, take: Take, now: int) -> list[tuple[int, int]]:
+    def left_under_rules(self, acquire: Acquire, now: int) -> list[tuple[int, int]]:
         """Return what remains under each rule, and the time until all of it is back."""
         usage, holds = [], self.holds
-        for _, main, burst, _ in take.charges.items:
+        for _, main, burst, _ in acquire.charges.items:
             remaining = reset_after = 0
             for rate in (main, burst) if burst else (main,):
-                meter = self._meter(rate, take, now, looks_only=True)
+                meter = self._meter(rate, acquire, now, looks_only=True)
                 held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
                 used = (meter.used(now) if meter else 0) + (held.total if held else 0)
                 remaining += max(0, rate.size - used)
-                reset_after = max(reset_after, self._wait(rate, take, now, rate.size, 0, True)[0])
+                reset_after = max(
+                    reset_after, self._wait(rate, acquire, now, rate.size, 0, True)[0]
+                )
             usage.append((remaining, reset_after))
         return usage
 
@@ -252,26 +249,26 @@ class Usage:
         calls = [*(meter.recent(now, span) if meter else ()), (now, held.total if held else 0)]
         return [(at, amount) for at, amount in calls if amount]
 
-    def _meter(self, rate: Rate, take: Take, now: int, looks_only: bool) -> Meter | None:
+    def _meter(self, rate: Rate, acquire: Acquire, now: int, looks_only: bool) -> Meter | None:
         meter = self.meters.get(rate.id)
         if looks_only and not rate.is_burst and rate.id not in (known := self._known_rates(now)):
             return self._inherited(rate, known, now)
         if meter is None or meter.rate is rate:
             return meter
-        current = meter.under(rate, now, take.rules_age)
+        current = meter.under(rate, now, acquire.rules_age)
         if current is not meter and not looks_only:
             self.meters[rate.id], self.changed = current, True
         return current
 
     def _wait(
-        self, rate: Rate, take: Take, now: int, amount: int, others: int, looks_only: bool
+        self, rate: Rate, acquire: Acquire, now: int, amount: int, others: int, looks_only: bool
     ) -> tuple[int, Blocker]:
         """Return the time until `amount` fits beside what is held and what `others` wait for."""
         if amount > rate.size:
             return MAX_WAIT, Blocker.TIME
         if amount + others > rate.size:
-            return self._wait(rate, take, now, rate.size, 0, looks_only)[0], Blocker.QUEUE
-        meter, holds = self._meter(rate, take, now, looks_only), self.holds
+            return self._wait(rate, acquire, now, rate.size, 0, looks_only)[0], Blocker.QUEUE
+        meter, holds = self._meter(rate, acquire, now, looks_only), self.holds
         held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
         need = amount + others + (held.total if held else 0)
         if not (holds and held) or need <= rate.size:
@@ -294,7 +291,7 @@ class Usage:
     def _charged(self, meter: Meter | None, rate: Rate, at: int, amount: int) -> Meter:
         meter = meter or METERS[rate.algorithm](rate, at)
         if rate.calendar and isinstance(meter, FixedWindow) and at >= meter.closes:
-            offset = self.host.unix_offset()
+            offset = self.environment.unix_offset()
             meter.open(at, rate.calendar.boundary_after(at + offset) - offset)
         meter.take(rate, at, amount, True)
         return meter

@@ -5,7 +5,7 @@ import re
 RULE = "rule"
 PAUSE = "pause"
 SLOTS = "slots"  # max_in_flight
-LINE = "line"
+QUEUE = "line"
 
 # What a learner has found.
 QUOTA = "quota"  # that replies show
@@ -13,20 +13,20 @@ RETRY_AFTER = "retry_after"
 PACE = "pace"
 CONCURRENCY = "concurrency"
 BACKOFF = "backoff"
-CAUTION = "caution"  # which is no evidence of a limit, and so stops only those who will wait
+SLOW_START = "caution"  # which is no evidence of a limit, and so stops only those who will wait
 
 ASKED_BY_VENDOR = "the vendor asked for a wait"  # as the reason for a pause
 
 _WORDS = {
     PAUSE: "a pause",
     SLOTS: "all max_in_flight slots are taken",
-    LINE: "other calls are waiting",
+    QUEUE: "other calls are waiting",
     QUOTA: "the vendor's quota",
     RETRY_AFTER: ASKED_BY_VENDOR,
     PACE: "a pace learned from refusals",
     CONCURRENCY: "a cap on calls in flight, learned from refusals",
     BACKOFF: "backing off after a refusal",
-    CAUTION: "finding out what the vendor allows",
+    SLOW_START: "finding out what the vendor allows",
 }
 _LONGEST_TOKEN = 32
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9_.-]+")

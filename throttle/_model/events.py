@@ -24,7 +24,7 @@ class Event:
         name: The limiter's name. For a refusal, it is that of the level that refused.
         key: The key. It may be a secret, so the `repr` leaves it out.
         cost: The cost as the call gave it; 0 for a pause or a store error.
-        waited: Seconds that the call spent in line.
+        waited: Seconds that the call spent in the queue.
         retry_after: Seconds to a retry when refused, the pause's length when paused, else None.
         rule: The rule with the longest wait, when one rejected the call.
         reason: A few words on what rejected the call or paused the key, or "".

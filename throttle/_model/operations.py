@@ -30,7 +30,7 @@ class Blocker(IntEnum):
 
 
 class Role(IntEnum):
-    """How a call stands to those who wait. One that joins or leads leaves a ticket if rejected."""
+    """How a call stands to those who wait. If rejected, one that joins or leads is queued."""
 
     PASSES_BY = 0
     JOINS = 1
@@ -48,7 +48,7 @@ class Ending(IntEnum):
 
 
 @dataclass(slots=True, eq=False)
-class Standing:
+class Position:
     """A call's place among others. `ahead` has the costs that it must leave room for."""
 
     role: Role = Role.PASSES_BY
@@ -58,19 +58,19 @@ class Standing:
     slots_ahead: int = 0
 
 
-PASSING_BY = Standing()
+PASSING_BY = Position()
 
 
-class Take:
-    """Admit a call, or spend nothing. It gives a `Verdict`.
+class Acquire:
+    """Admit a call, or spend nothing. It gives a `Result`.
 
     A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. Here and
     elsewhere, `learning` is opaque: only `_learning` makes or reads it.
     """
 
     __slots__ = (
-        *("charges", "call_id", "hold", "max_in_flight", "refundable", "standing"),
-        *("learning", "lane", "rules_age"),
+        *("charges", "call_id", "hold", "max_in_flight", "refundable", "position"),
+        *("learning", "subqueue", "rules_age"),
     )
 
     def __init__(
@@ -80,30 +80,30 @@ class Take:
         hold: int = 0,
         max_in_flight: int = 0,
         refundable: bool = False,
-        standing: Standing = PASSING_BY,
+        position: Position = PASSING_BY,
         learning: Any = None,
-        lane: int = 0,
+        subqueue: int = 0,
     ) -> None:
         self.charges = charges
         self.call_id = call_id
         self.hold = hold
         self.max_in_flight = max_in_flight
         self.refundable = refundable
-        self.standing = standing
+        self.position = position
         self.learning = learning
-        self.lane = lane  # that it was last refused for
+        self.subqueue = subqueue  # that it was last rejected for
         self.rules_age = charges.age() if charges.age else 0
 
 
-class Refusal:
+class Rejection:
     """A no. The call should not pass before `wait`, but may after `recheck`, if that is set.
 
-    `cause` is one of `causes`, and `name` says which of its kind. `lane` is set if only some of the
-    key's calls are stopped, and is the same for those. `hint` is a guess at a wait that cannot be
-    known.
+    `cause` is one of `causes`, and `name` says which of its kind. `subqueue` is set if only some of
+    the key's calls are stopped, and is the same for those. `hint` is a guess at a wait that cannot
+    be known.
     """
 
-    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "lane", "hint")
+    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "subqueue", "hint")
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class Refusal:
         recheck: int = 0,
         cause: str = causes.RULE,
         name: str = "",
-        lane: int = 0,
+        subqueue: int = 0,
     ) -> None:
         self.wait = wait if wait < MAX_WAIT else MAX_WAIT
         self.rule = rule
@@ -121,7 +121,7 @@ class Refusal:
         self.recheck = recheck
         self.cause = cause
         self.name = name
-        self.lane = lane
+        self.subqueue = subqueue
         self.hint = 0
 
     @property
@@ -132,7 +132,7 @@ class Refusal:
     @property
     def is_advisory(self) -> bool:
         """Whether it is no evidence of a limit, and so stops only those who will wait."""
-        return self.cause == causes.CAUTION
+        return self.cause == causes.SLOW_START
 
     @property
     def is_vendors_quota(self) -> bool:
@@ -152,10 +152,10 @@ class Refusal:
 
 
 @dataclass(slots=True, eq=False)
-class Receipt:
+class Grant:
     """A yes: which rate paid for each rule, and when the charge lands.
 
-    A refund needs the account to have the same `epoch`, which a reset changes. `from_stand_in` says
+    A refund needs the account to have the same `epoch`, which a reset changes. `from_fallback` says
     that the store was down.
     """
 
@@ -163,25 +163,25 @@ class Receipt:
     stamp: int = 0
     epoch: int = 0
     learning: Any = None
-    from_stand_in: bool = False
+    from_fallback: bool = False
 
 
-PAID = Receipt()  # The yes to a call with no end.
-ADMITTED = Receipt()  # The yes to one whose end will have nothing to correct.
+PAID = Grant()  # The yes to a call with no end.
+ADMITTED = Grant()  # The yes to one whose end will have nothing to correct.
 
-# Levels are taken together. One that had room gives None if another refused.
-Verdict = Receipt | Refusal | None
+# Levels are taken together. One that had room gives None if another rejected.
+Result = Grant | Rejection | None
 
 
 @dataclass(slots=True, eq=False)
-class Finish:
+class Release:
     """Correct a call's cost, record how far it has come, and free a slot unless `slot_id` is 0.
 
     It gives when the call's charge lands, and whether the slot was still there.
     """
 
     call_id: int
-    receipt: Receipt
+    grant: Grant
     ending: Ending
     slot_id: int = 0
     changes: Sequence[tuple[Rate, int]] = ()
@@ -202,13 +202,13 @@ class Renew:
 
 
 @dataclass(slots=True, eq=False)
-class Peek:
-    """Say what `take` would be told, and what is left, changing nothing. It gives a `Snapshot`.
+class Inspect:
+    """Say what `acquire` would be told, and what is left, changing nothing. It gives a `Snapshot`.
 
     Given `calls`, that also has the time for which learned limits would hold up so many.
     """
 
-    take: Take
+    acquire: Acquire
     calls: int = 0
 
 
@@ -219,7 +219,7 @@ class Snapshot:
     If it was asked about no rule, `meters` has (rate id, count, size, used) for each in use.
     """
 
-    refusal: Refusal | None
+    rejection: Rejection | None
     usage: Sequence[tuple[int, int]]
     in_flight: int
     paused_for: int
@@ -243,10 +243,10 @@ class Reset:
     frees_slots: bool = False
 
 
-Notes = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts
+Fields = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts
 
 
-class Note(NamedTuple):
+class SetFields(NamedTuple):
     """Set or delete fields of a limiter's record. It gives the `wanted` ones, or else all.
 
     Those are named up to any colon. If it `only_extends`, a field that would last longer stays.
@@ -263,24 +263,24 @@ class Learn(NamedTuple):
     learning: Any
 
 
-Operation = Take | Finish | Renew | Peek | Pause | Reset | Note | Learn
+Operation = Acquire | Release | Renew | Inspect | Pause | Reset | SetFields | Learn
 
 
 def timers_named_by(operation: Operation) -> Sequence[int]:
     """Return the timers that an operation names."""
-    if isinstance(operation, Finish):
+    if isinstance(operation, Release):
         learned = operation.learning.timer_ids() if operation.learning else ()
         return [operation.call_id, operation.slot_id, *learned]
     if isinstance(operation, Renew):
         return [operation.call_id]
-    take = operation.take if isinstance(operation, Peek) else operation
-    return take.learning.timer_ids() if isinstance(take, Take) and take.learning else ()
+    acquire = operation.acquire if isinstance(operation, Inspect) else operation
+    return acquire.learning.timer_ids() if isinstance(acquire, Acquire) and acquire.learning else ()
 
 
-def undoing(take: Take, receipt: Receipt | None = None) -> Finish:
-    """Return what cancels `take`. Its charges come back only if there is a `receipt` for them."""
-    paid = zip(receipt.payers, take.charges.items, strict=False) if receipt else ()
+def undoing(acquire: Acquire, grant: Grant | None = None) -> Release:
+    """Return what cancels `acquire`. Its charges come back only if there is a `grant` for them."""
+    paid = zip(grant.payers, acquire.charges.items, strict=False) if grant else ()
     refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
-    slot_id = take.call_id if take.max_in_flight else 0
-    unsent = receipt and receipt.learning and receipt.learning.unsent(take.charges.costs)
-    return Finish(take.call_id, receipt or PAID, Ending.CANCELLED, slot_id, refunds, unsent)
+    slot_id = acquire.call_id if acquire.max_in_flight else 0
+    unsent = grant and grant.learning and grant.learning.unsent(acquire.charges.costs)
+    return Release(acquire.call_id, grant or PAID, Ending.CANCELLED, slot_id, refunds, unsent)

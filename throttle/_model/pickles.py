@@ -13,7 +13,7 @@ def loads_older_pickles(cls: T) -> T:
     return cls
 
 
-def publish(module: str, *values: object, formerly: tuple[str, ...] = ()) -> None:
+def pickle_under(module: str, *values: object, formerly: tuple[str, ...] = ()) -> None:
     """Have pickles name `module` for `values`, and have those that name its former parts load."""
     for value in values:
         value.__module__ = module

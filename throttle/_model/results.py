@@ -83,11 +83,11 @@ class Status:
     Attributes:
         rules: `rule`, `remaining` and `reset_after` (seconds) for each rule.
         in_flight: Calls that hold a `max_in_flight` slot, in every process on the store.
-        waiting: Calls in line, in this process.
+        waiting: Calls in the queue, in this process.
         paused_for: Seconds left of a pause, or 0.0.
         learned: `quotas`, `rate`, `max_in_flight` and `summary`, or None before any reply.
         reason: A few words on what would stop a call now, or "".
-        waiting_everywhere: Calls in line in all processes, as of a few seconds ago.
+        waiting_everywhere: Calls in the queue in all processes, as of a few seconds ago.
     """
 
     rules: tuple[RuleStatus, ...]

@@ -69,7 +69,7 @@ class Timers:
         """Remove them all."""
         self.count, self._by_id, self._order = 0, {}, []
 
-    def rewind(self, now: int) -> None:
+    def step_back(self, now: int) -> None:
         """Start at `now` those that start in the future."""
         for ends, call_id, since, about in [timer for timer in self if timer[2] > now]:
             self.pop(call_id)

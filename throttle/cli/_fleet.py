@@ -19,21 +19,30 @@ from .._model.charges import Charges, rate_for
 from .._model.checks import MAX_COUNT, MAX_DURATION, REQUESTS, SECOND, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.keys import Digest, digest_of
-from .._model.operations import Note, Notes, Operation, Pause, Peek, Reset, Snapshot, Take
+from .._model.operations import (
+    Acquire,
+    Fields,
+    Inspect,
+    Operation,
+    Pause,
+    Reset,
+    SetFields,
+    Snapshot,
+)
 from .._model.rule import PERIODS, Rule, rules_from_json
-from ..stores.letters import Address
-from ..stores.record import (
-    LABEL,
-    LIMITER,
-    OVERRIDE,
-    PAUSE,
+from ..stores.requests import Address
+from ..stores.settings import (
+    LABEL_FIELD,
+    LIMITER_FIELD,
+    OVERRIDE_FIELD,
+    PAUSE_FIELD,
     Setting,
     check_reason,
     override_field,
     settings_in,
 )
 from ..stores.shared import SharedStore, reopened
-from ..stores.shared_record import processes_in, record_id
+from ..stores.shared_settings import processes_in, settings_id
 from ..stores.urls import store_from
 from ._keys import NO_KEY, spellings_of
 
@@ -50,7 +59,7 @@ _FOREVER = MAX_DURATION // 2  # A setting with so long left was given no duratio
 _NO_OPTIONS: dict[str, Any] = {"rules": [], "tiers": {}, "units": None} | dict.fromkeys(
     ("rules_of", "learns", "max_in_flight", "within")
 )
-_ANY_CALL = Peek(Take(Charges([], {REQUESTS: 1}, True, None)))
+_ANY_CALL = Inspect(Acquire(Charges([], {REQUESTS: 1}, True, None)))
 ELSEWHERE = "If its store has a prefix or a table of its own, pass --prefix or --table."
 
 
@@ -77,10 +86,10 @@ class Fleet:
                 "memory belongs to one process: name a SQLite, Redis or PostgreSQL store"
             )
         try:
-            self._store, self._link = reopened(store, timeout=_TIMEOUT, **options)
+            self._store, self._connection = reopened(store, timeout=_TIMEOUT, **options)
         except TypeError:
             raise ThrottleError("--prefix is for Redis, and --table for PostgreSQL") from None
-        self._link.driver.may_create = False
+        self._connection.driver.may_create = False
 
     def __enter__(self) -> Self:
         return self
@@ -91,24 +100,24 @@ class Fleet:
     def limiters(self) -> list[dict[str, Any]]:
         """Describe each limiter."""
         names = self._names()
-        notes = self._run_all([(self._record_of(name), Note({}, None)) for name in names])
-        return [_described(*each) for each in zip(names, notes, strict=True) if each[1]]
+        fields = self._run_all([(self._settings_of(name), SetFields({}, None)) for name in names])
+        return [_described(*each) for each in zip(names, fields, strict=True) if each[1]]
 
     def limiter(self, name: str) -> RateLimiter:
         """Return a limiter that shares the record and the accounts of a known one."""
-        self._notes_of(name)
+        self._fields_of(name)
         return RateLimiter(learn=True, name=name, store=self._store)
 
     def status(self, name: str, key: str | None, blocked_only: bool = False) -> dict[str, Any]:
         """Describe a limiter and its busiest keys, or one key, or all that are blocked."""
-        notes = self._notes_of(name)
-        waiters, is_complete = _waiters_in(notes), True
+        fields = self._fields_of(name)
+        waiters, is_complete = _waiters_in(fields), True
         if key is None:
             bounds = () if blocked_only else (_MOST_LOOKED_AT, _LOOK_FOR)
-            stored, is_complete = self._link.digests_under(name, "", *bounds)
-            digests = list(dict.fromkeys([*waiters, *_overridden_in(notes), *stored]))
+            stored, is_complete = self._connection.digests_under(name, "", *bounds)
+            digests = list(dict.fromkeys([*waiters, *_overridden_in(fields), *stored]))
         else:
-            digests = self._digests_for(name, key, notes)
+            digests = self._digests_for(name, key, fields)
         snapshots = dict(zip(digests, self._run(name, digests, _ANY_CALL), strict=True))
         busiest = sorted(
             digests,
@@ -116,15 +125,15 @@ class Fleet:
             reverse=True,
         )
         if blocked_only:
-            is_paused = PAUSE in notes
+            is_paused = PAUSE_FIELD in fields
             busiest = [
                 each
                 for each in busiest
-                if is_paused or each in waiters or _may_be_blocked(snapshots[each], notes)
+                if is_paused or each in waiters or _may_be_blocked(snapshots[each], fields)
             ]
-        keys = (self._key(name, notes, each, snapshots[each]) for each in busiest)
+        keys = (self._key(name, fields, each, snapshots[each]) for each in busiest)
         shown = (each for each in keys if each["reason"] or not blocked_only)
-        return _described(name, notes) | {
+        return _described(name, fields) | {
             "keys": [*islice(shown, _MOST_BLOCKED_SHOWN if blocked_only else _MOST_SHOWN)],
             "looked_at": len(digests),
             "is_complete": is_complete,
@@ -140,8 +149,8 @@ class Fleet:
         reason: str,
     ) -> list[str]:
         """Do as `RateLimiter.override`. Return the limits that it lifts."""
-        notes = self._notes_of(name)
-        units = _options_in(notes)["units"] or [REQUESTS]
+        fields = self._fields_of(name)
+        units = _options_in(fields)["units"] or [REQUESTS]
         for rule in Tier(tuple(rules)).rules:
             if rule.unit not in units:
                 raise LimiterRuleInvalidError(
@@ -150,25 +159,25 @@ class Fleet:
                 )
         length = None if seconds is None else duration(seconds, "--for", least=1)
         text = Setting.text_of(tuple(rules), reason, replaces)
-        for field in self._override_fields(name, key, notes):
-            core_of(self.limiter(name)).accounts.record.give(field, text, length)
-        return configured_in(_described(name, notes)) if replaces else []
+        for field in self._override_fields(name, key, fields):
+            core_of(self.limiter(name)).backend.settings.give(field, text, length)
+        return configured_in(_described(name, fields)) if replaces else []
 
     def clear_override(self, name: str, key: Key) -> int:
         """Undo `override`. Return how many others are still in force."""
-        notes = self._notes_of(name)
-        fields = self._override_fields(name, key, notes)
-        for field in fields:
-            core_of(self.limiter(name)).accounts.record.give(field, None)
-        return sum(field.startswith(OVERRIDE) for field in notes.keys() - fields)
+        fields = self._fields_of(name)
+        names = self._override_fields(name, key, fields)
+        for field in names:
+            core_of(self.limiter(name)).backend.settings.give(field, None)
+        return sum(field.startswith(OVERRIDE_FIELD) for field in fields.keys() - names)
 
     def pause(self, name: str, key: Key, seconds: float, reason: str) -> float:
         """Pause one key, or all. Return the seconds of the pause that is then in force."""
         if key.text is None:
             self.limiter(name).pause_all(seconds, reason=reason)
-            return max(seconds, self._notes_of(name).get(PAUSE, ("", 0))[1] / SECOND)
+            return max(seconds, self._fields_of(name).get(PAUSE_FIELD, ("", 0))[1] / SECOND)
         pause = Pause(duration(seconds, "the pause", least=1), check_reason(reason))
-        digests = self._digests_for(name, key.text, self._notes_of(name), key.is_new)
+        digests = self._digests_for(name, key.text, self._fields_of(name), key.is_new)
         self._run(name, digests, pause)
         return max(
             seconds, *(each.paused_for / SECOND for each in self._run(name, digests, _ANY_CALL))
@@ -176,35 +185,39 @@ class Fleet:
 
     def resume(self, name: str, key: Key) -> tuple[bool, int]:
         """Undo `pause`. Return whether all keys are still paused, and how many by themselves."""
-        notes = self._notes_of(name)
+        fields = self._fields_of(name)
         if key.text is not None:
-            self._run(name, self._digests_for(name, key.text, notes, key.is_new), Pause(None))
-            return PAUSE in notes, 0
+            self._run(name, self._digests_for(name, key.text, fields, key.is_new), Pause(None))
+            return PAUSE_FIELD in fields, 0
         self.limiter(name).resume_all()
-        snapshots = self._run(name, self._link.digests_under(name)[0], _ANY_CALL)
+        snapshots = self._run(name, self._connection.digests_under(name)[0], _ANY_CALL)
         return False, sum(each.paused_for > 0 for each in snapshots)
 
     def reset(self, name: str, key: Key, frees_slots: bool) -> None:
         """Reset one key, or all."""
-        notes = self._notes_of(name)
+        fields = self._fields_of(name)
         digests = (
-            self._link.digests_under(name)[0]
+            self._connection.digests_under(name)[0]
             if key.text is None
-            else self._digests_for(name, key.text, notes, key.is_new)
+            else self._digests_for(name, key.text, fields, key.is_new)
         )
         self._run(name, digests, Reset(frees_slots))
 
     def _names(self) -> list[str]:
-        return sorted(name.decode(errors="replace") for name in self._link.digests_under("")[0])
+        return sorted(
+            name.decode(errors="replace") for name in self._connection.digests_under("")[0]
+        )
 
-    def _record_of(self, name: str) -> Address:
-        return Address(record_id(self._link, name), name, None)
+    def _settings_of(self, name: str) -> Address:
+        return Address(settings_id(self._connection, name), name, None)
 
-    def _notes_of(self, name: str) -> Notes:
+    def _fields_of(self, name: str) -> Fields:
         is_a_name = name and name.isprintable()
-        (notes,) = self._run_all([(self._record_of(name), Note({}, None))]) if is_a_name else [{}]
-        if notes:
-            return notes  # type: ignore[no-any-return]
+        (fields,) = (
+            self._run_all([(self._settings_of(name), SetFields({}, None))]) if is_a_name else [{}]
+        )
+        if fields:
+            return fields  # type: ignore[no-any-return]
         names = self._names()
         if len(names) > _MOST_NAMES:
             near = ", ".join(map(repr, get_close_matches(name, names, _MOST_NAMES))) or "none"
@@ -214,30 +227,32 @@ class Fleet:
         raise ThrottleError(f"no limiter is called {brief(name)}. {mend}")
 
     def _run(self, name: str, digests: Sequence[bytes], operation: Operation) -> list[Any]:
-        ids = (self._link.driver.id_of(name, digest) for digest in digests)
+        ids = (self._connection.driver.id_of(name, digest) for digest in digests)
         return self._run_all([(Address(id_, name, None), operation) for id_ in ids])
 
     def _run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
         answers: list[Any] = []
         for first in range(0, len(parts), _PAGE):
-            answers += self._link.run_all(parts[first : first + _PAGE])
+            answers += self._connection.run_all(parts[first : first + _PAGE])
             if len(parts) > _PAGE:
                 self._progress(len(answers), len(parts))
         return answers
 
-    def _override_fields(self, name: str, key: Key, notes: Notes) -> list[str]:
+    def _override_fields(self, name: str, key: Key, fields: Fields) -> list[str]:
         if key.text is None:
-            return [OVERRIDE]
-        digests = self._digests_for(name, key.text, notes, key.is_new)
+            return [OVERRIDE_FIELD]
+        digests = self._digests_for(name, key.text, fields, key.is_new)
         return [override_field(Digest(digest)) for digest in digests]
 
     def _labels_of(self, name: str, digests: Sequence[bytes]) -> list[str]:
-        found = self._run(name, digests, Note({}, (LABEL,)))
-        return [notes[LABEL][0] if LABEL in notes else "" for notes in found]
+        found = self._run(name, digests, SetFields({}, (LABEL_FIELD,)))
+        return [fields[LABEL_FIELD][0] if LABEL_FIELD in fields else "" for fields in found]
 
-    def _digests_for(self, name: str, text: str, notes: Notes, is_new: bool = False) -> list[bytes]:
+    def _digests_for(
+        self, name: str, text: str, fields: Fields, is_new: bool = False
+    ) -> list[bytes]:
         """Return the keys in use that `text` stands for. If it `is_new`, any that it could."""
-        digests, named = spellings_of(text), {*_waiters_in(notes), *_overridden_in(notes)}
+        digests, named = spellings_of(text), {*_waiters_in(fields), *_overridden_in(fields)}
         found = zip(
             digests,
             self._run(name, digests, _ANY_CALL),
@@ -251,10 +266,10 @@ class Fleet:
             return in_use or digests
         start = text.strip().lower()
         if re.fullmatch(rf"[0-9a-f]{{{_DIGEST_SHOWN},32}}", start):
-            known = {*named, digest_of(None), *self._link.digests_under(name, start)[0]}
+            known = {*named, digest_of(None), *self._connection.digests_under(name, start)[0]}
             in_use = [digest for digest in known if digest.hex().startswith(start)]
         if not in_use and start:
-            stored = self._link.digests_under(name)[0]
+            stored = self._connection.digests_under(name)[0]
             labels = zip(stored, self._labels_of(name, stored), strict=True)
             in_use = [
                 each for each, label in labels if start in (label.lower(), label.rpartition(":")[0])
@@ -268,16 +283,16 @@ class Fleet:
             )
         return in_use
 
-    def _key(self, name: str, notes: Notes, digest: bytes, found: Snapshot) -> dict[str, Any]:
-        limiter, reasons = self._limiter_like(name, notes, found), _waiters_in(notes).get(digest)
+    def _key(self, name: str, fields: Fields, digest: bytes, found: Snapshot) -> dict[str, Any]:
+        limiter, reasons = self._limiter_like(name, fields, found), _waiters_in(fields).get(digest)
         status = limiter.status(Digest(digest))
         reason = (reasons and reasons.most_common(1)[0][0]) or status.reason
         done_in = limiter.eta(0, Digest(digest)) if reasons else None
-        for parent, parent_reason, seconds in self._parents_of(notes, digest):
+        for parent, parent_reason, seconds in self._parents_of(fields, digest):
             if parent_reason and (not status.reason or (seconds or 0) > (done_in or 0)):
                 reason = f"{parent_reason}, of its parent {parent}"
             done_in = max(done_in or 0, seconds or 0) if reasons else None
-        override = settings_in(notes, 0).get(override_field(Digest(digest)))
+        override = settings_in(fields, 0).get(override_field(Digest(digest)))
         return {
             "key": digest.hex()[:_DIGEST_SHOWN],
             "digest": digest.hex(),
@@ -292,25 +307,29 @@ class Fleet:
             "learned": status.learned and _without_names(asdict(status.learned)),
         }
 
-    def _limiter_like(self, name: str, notes: Notes, found: Snapshot) -> RateLimiter:
+    def _limiter_like(self, name: str, fields: Fields, found: Snapshot) -> RateLimiter:
         # Where the rules depend on the key, its meters say what they were.
         meters = (meter[:3] for meter in found.meters if meter[0].startswith("main:"))
-        rules = rules_from_json(_options_in(notes)["rules"]) or [_rule_of(*each) for each in meters]
+        rules = rules_from_json(_options_in(fields)["rules"]) or [
+            _rule_of(*each) for each in meters
+        ]
         return RateLimiter(rules=rules or None, learn=True, name=name, store=self._store)
 
-    def _parents_of(self, notes: Notes, digest: bytes) -> Iterator[tuple[str, str, float | None]]:
+    def _parents_of(self, fields: Fields, digest: bytes) -> Iterator[tuple[str, str, float | None]]:
         """Yield each one's name, what stops calls there, and when the key's would be through."""
-        parent_digests = _parent_digests_in(notes)
+        parent_digests = _parent_digests_in(fields)
         parent_digest = parent_digests.get(digest, digest_of(None))
-        waiting = {each: reasons.total() for each, reasons in _waiters_in(notes).items()}
+        waiting = {each: reasons.total() for each, reasons in _waiters_in(fields).items()}
         beside = [n for each, n in waiting.items() if parent_digests.get(each) == parent_digest]
         # Keys take turns. The first waiter of each is among the parent's own already.
         calls = sum(max(0, min(count, waiting.get(digest, 0)) - 1) for count in beside)
         seen = set()
-        while (name := _options_in(notes)["within"]) and name not in seen:
+        while (name := _options_in(fields)["within"]) and name not in seen:
             seen.add(name)
-            (notes,) = self._run_all([(self._record_of(name), Note({}, None))])
-            parent = self._limiter_like(name, notes, self._run(name, [parent_digest], _ANY_CALL)[0])
+            (fields,) = self._run_all([(self._settings_of(name), SetFields({}, None))])
+            parent = self._limiter_like(
+                name, fields, self._run(name, [parent_digest], _ANY_CALL)[0]
+            )
             key, parent_digest = Digest(parent_digest), digest_of(None)
             yield name, parent.status(key).reason, parent.eta(calls, key)
 
@@ -321,13 +340,13 @@ def configured_in(limiter: dict[str, Any]) -> list[str]:
     return [*limiter["rules"], *tiers, *["rules by key"] * bool(limiter["rules_of"])]
 
 
-def _options_in(notes: Notes) -> dict[str, Any]:
-    return _NO_OPTIONS | (json.loads(notes[LIMITER][0]) if LIMITER in notes else {})
+def _options_in(fields: Fields) -> dict[str, Any]:
+    return _NO_OPTIONS | (json.loads(fields[LIMITER_FIELD][0]) if LIMITER_FIELD in fields else {})
 
 
-def _described(name: str, notes: Notes) -> dict[str, Any]:
-    options, processes = _options_in(notes), [each for _, each in processes_in(notes)]
-    settings = settings_in(notes, 0)
+def _described(name: str, fields: Fields) -> dict[str, Any]:
+    options, processes = _options_in(fields), [each for _, each in processes_in(fields)]
+    settings = settings_in(fields, 0)
     return options | {
         "name": name,
         "rules": [*map(str, rules_from_json(options["rules"]))],
@@ -341,9 +360,11 @@ def _described(name: str, notes: Notes) -> dict[str, Any]:
         "admitted_per_second": sum(each["admitted"] for each in processes),
         "rejected_per_second": sum(each["rejected"] for each in processes),
         "rules_differ": len({json.dumps(each.get("limits")) for each in processes}) > 1,
-        "override": _described_setting(settings[OVERRIDE]) if OVERRIDE in settings else None,
-        "key_overrides": len(_overridden_in(notes)),
-        "pause": _described_setting(settings[PAUSE]) if PAUSE in settings else None,
+        "override": _described_setting(settings[OVERRIDE_FIELD])
+        if OVERRIDE_FIELD in settings
+        else None,
+        "key_overrides": len(_overridden_in(fields)),
+        "pause": _described_setting(settings[PAUSE_FIELD]) if PAUSE_FIELD in settings else None,
     }
 
 
@@ -356,36 +377,36 @@ def _described_setting(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _overridden_in(notes: Notes) -> list[bytes]:
+def _overridden_in(fields: Fields) -> list[bytes]:
     """Return the keys that have an override of their own."""
-    parts = (field.partition(":") for field in notes)
-    return [bytes.fromhex(digest) for kind, _, digest in parts if kind == OVERRIDE and digest]
+    parts = (field.partition(":") for field in fields)
+    return [bytes.fromhex(digest) for kind, _, digest in parts if kind == OVERRIDE_FIELD and digest]
 
 
-def _waiters_in(notes: Notes) -> dict[bytes, Counter[str]]:
+def _waiters_in(fields: Fields) -> dict[bytes, Counter[str]]:
     """Count each key's waiters by their reason."""
     waiters: dict[bytes, Counter[str]] = {}
-    for _, process in processes_in(notes):
+    for _, process in processes_in(fields):
         for digest, (count, reason, *_) in process["keys"].items():
             waiters.setdefault(bytes.fromhex(digest), Counter())[reason] += count
     return waiters
 
 
-def _parent_digests_in(notes: Notes) -> dict[bytes, bytes]:
+def _parent_digests_in(fields: Fields) -> dict[bytes, bytes]:
     """Return the parent's key for each key that has waiters."""
-    keys = (each for _, process in processes_in(notes) for each in process["keys"].items())
+    keys = (each for _, process in processes_in(fields) for each in process["keys"].items())
     return {bytes.fromhex(key): bytes.fromhex(about[2]) for key, about in keys if any(about[2:])}
 
 
-def _may_be_blocked(found: Snapshot, notes: Notes) -> bool:
-    slots = _options_in(notes)["max_in_flight"]
+def _may_be_blocked(found: Snapshot, fields: Fields) -> bool:
+    slots = _options_in(fields)["max_in_flight"]
     is_spent = any(used >= size for _, _, size, used in found.meters)
     quotas = found.learned.quotas if found.learned else ()
     is_full = bool(slots and found.in_flight >= slots)
     return (
         is_spent
         or is_full
-        or found.refusal is not None
+        or found.rejection is not None
         or any(each.remaining < 1 for each in quotas)
     )
 
@@ -393,7 +414,7 @@ def _may_be_blocked(found: Snapshot, notes: Notes) -> bool:
 def _load(found: Snapshot) -> tuple[float, ...]:
     """Return what makes a key busy, the most telling first."""
     used = max((used / size for _, _, size, used in found.meters), default=0)
-    return found.refusal is not None, found.in_flight, used, found.learned is not None
+    return found.rejection is not None, found.in_flight, used, found.learned is not None
 
 
 def _rule_of(rate_id: str, count: int, size: int) -> Rule:

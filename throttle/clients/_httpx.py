@@ -224,10 +224,7 @@ class AsyncLimited(_Limited):
 
 
 def attach_to(
-    client: object,
-    kinds: dict[type, type[_Limited]],
-    limiter: RateLimiter | None,
-    options: Options,
+    client: object, kinds: dict[type, type[_Limited]], limiter: RateLimiter | None, options: Options
 ) -> None:
     """Put a transport around each of a client's own. `kinds` has the class for each client's."""
     kind = next((own for theirs, own in kinds.items() if isinstance(client, theirs)), None)

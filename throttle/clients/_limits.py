@@ -13,7 +13,7 @@ from .._api.registry import registry, track
 from .._api.repeats import prepare_repeat
 from .._engine.call import Call, CallState
 from .._engine.level import levels_of
-from .._engine.terms import Terms
+from .._engine.options import CallOptions
 from .._learning.features import Features, features_of_route
 from .._model import causes
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
@@ -93,16 +93,16 @@ class Limits:
         self._limiter = limiter or RateLimiter(learn=True, name=f"{library} client")
         core = core_of(self._limiter)
         self._learns = any(each.policy.learning for each in core.chain())
-        self._terms = Terms(
+        self._options = CallOptions(
             *("block", given.get("max_wait"), given.get("hold", 5)),
             pause_on=None if self._learns else _wait_after,
             retries=given.get("retries", 5),
             nests=False,  # A request made while another's body is open is still a second request.
         )
-        self._terms.repeats_after_pause = not self._learns
-        self._terms.pause_reason = causes.ASKED_BY_VENDOR
+        self._options.repeats_after_pause = not self._learns
+        self._options.pause_reason = causes.ASKED_BY_VENDOR
         if given.get("max_wait") is None:
-            self._terms.max_vendor_wait = _LONGEST_VENDOR_WAIT * SECOND
+            self._options.max_vendor_wait = _LONGEST_VENDOR_WAIT * SECOND
         key, route = given.get("key", host_and_port), given.get("route")
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
@@ -142,7 +142,7 @@ class Limits:
                 default_route() if route is None else route(request) if callable(route) else route
             )
         levels = levels_of(core, key, cost, None, route=route)
-        return Call(levels, cost, priority_of(priority), self._terms)
+        return Call(levels, cost, priority_of(priority), self._options)
 
     async def send(self, exchange: Exchange) -> Any:
         """Wait for room, send, and send again for as long as that is refused and may be."""

@@ -7,11 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
 import aiohttp
-from aiohttp import (
-    BytesPayload,
-    ClientRequest,
-    MultipartWriter,
-)
+from aiohttp import BytesPayload, ClientRequest, MultipartWriter
 from wrapt import ObjectProxy
 
 from .._api.limiter import RateLimiter
@@ -37,8 +33,8 @@ def middleware(
     """For `ClientSession(middlewares=[...])`. With no limiter, it learns each host's limits.
 
     `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
-    seconds. Time in line counts against the session's `total` timeout: set that to None, and use
-    `sock_connect` and `sock_read`.
+    seconds. Time in the queue counts against the session's `total` timeout: set that to None, and
+    use `sock_connect` and `sock_read`.
     """
     check_version(aiohttp, _LOWEST_VERSION)
     limits = Limits("aiohttp", limiter, **options)

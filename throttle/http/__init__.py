@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._model.checks import MAX_COUNT, MAX_DURATION, SECOND, Duration, duration
 from .._model.feedback import MOST_QUOTAS, Feedback, Quota, with_max_pause, with_routing
-from ._quotas import Report, reports_in
+from ._quotas import RawQuota, reports_in
 from ._refusals import (
     asked_wait,
     daily_quota_in,
@@ -90,7 +90,7 @@ def retry_after(
     return None if seconds is None else min(seconds, longest)
 
 
-def _quota(report: Report) -> Quota:
+def _quota(report: RawQuota) -> Quota:
     reset, window = report.reset_after, report.window
     return Quota(
         min(report.remaining or 0, MAX_COUNT),

@@ -33,7 +33,7 @@ _PAIR = re.compile(r'(?<![\w.*-])([a-z*][\w.*-]*+)=("[^"]*+"|[^;,\s]*)')
 
 
 @dataclass(slots=True)
-class Report:
+class RawQuota:
     """One quota as a reply gave it. `is_silent` says that it did not mention what remains."""
 
     remaining: float | None
@@ -56,11 +56,11 @@ class Report:
         return (self.reset_after or 0.0) / (max(self.limit or 1, 1) if self.refills else 1)
 
 
-def reports_in(reply: Reply) -> list[Report]:
+def reports_in(reply: Reply) -> list[RawQuota]:
     """Return the reply's quotas, one for each name and unit."""
     if reply.status < 400 and number_in(reply.first("age")):  # It comes from a cache.
         return []
-    by_name: dict[tuple[str, str], Report] = {}
+    by_name: dict[tuple[str, str], RawQuota] = {}
     for report in (*_in_families(reply), *_in_ietf_fields(reply), *_from_shopify(reply)):
         report.name = report.name[:_LONGEST_NAME]
         known = by_name.setdefault((report.name, report.unit), report)
@@ -69,7 +69,7 @@ def reports_in(reply: Reply) -> list[Report]:
     return list(by_name.values())
 
 
-def _tightness(report: Report) -> tuple[float, ...]:
+def _tightness(report: RawQuota) -> tuple[float, ...]:
     remaining = report.remaining
     return remaining is not None, -(remaining or 0), report.reset_after or -1
 
@@ -88,7 +88,7 @@ def _place_of(header: str) -> tuple[str, str, str] | None:
     return prefix, qualifier, _SYNONYMS.get(role[1], role[1])
 
 
-def _in_families(reply: Reply) -> Iterator[Report]:
+def _in_families(reply: Reply) -> Iterator[RawQuota]:
     families: dict[tuple[str, str], dict[str, list[str]]] = {}
     for header in reply.headers:
         if place := _place_of(header):
@@ -109,7 +109,7 @@ def _in_families(reply: Reply) -> Iterator[Report]:
 
 def _from_family(
     reply: Reply, prefix: str, qualifier: str, roles: dict[str, list[str]], index: int
-) -> Report:
+) -> RawQuota:
     def text(role: str) -> str:
         values = roles.get(role, ())
         return values[min(index, len(values) - 1)] if values else ""
@@ -146,7 +146,7 @@ def _from_family(
     refills = spelt_out is not None or prefix.startswith("anthropic")
     name = " ".join(filter(None, labels))
     is_silent = "remaining" not in roles and remaining is None
-    return Report(remaining, reset_after, limit, window, unit, name, refills, is_silent)
+    return RawQuota(remaining, reset_after, limit, window, unit, name, refills, is_silent)
 
 
 def _window_of(limit: float | None, policies: list[str]) -> float | None:
@@ -157,7 +157,7 @@ def _window_of(limit: float | None, policies: list[str]) -> float | None:
     return None
 
 
-def _in_ietf_fields(reply: Reply) -> Iterator[Report]:
+def _in_ietf_fields(reply: Reply) -> Iterator[RawQuota]:
     """Read `limit=9, remaining=0, reset=5`, or a list of `"name";r=0;t=5`, or of a= and w=."""
     items = _items(reply, "ratelimit")
     policies = dict(_items(reply, "ratelimit-policy")) if items else {}
@@ -172,12 +172,12 @@ def _in_ietf_fields(reply: Reply) -> Iterator[Report]:
             remaining, reset_after, limit, window = map(number_in, numbers)
             unit = "content-bytes" if policy.get("qu") == "content-bytes" else REQUESTS
             partition = pairs.get("pk") or policy.get("pk", "")
-            yield Report(remaining, reset_after, limit, window, unit, name, partition=partition)
+            yield RawQuota(remaining, reset_after, limit, window, unit, name, partition=partition)
     if "remaining" in loose or "reset" in loose:
         spellings = ("remaining", "reset", "limit")
         remaining, reset_after, limit = (number_in(loose.get(each, "")) for each in spellings)
         window = _window_of(limit, reply.values("ratelimit-policy"))
-        yield Report(remaining, reset_after, limit, window, is_silent="remaining" not in loose)
+        yield RawQuota(remaining, reset_after, limit, window, is_silent="remaining" not in loose)
 
 
 def _items(reply: Reply, header: str) -> list[tuple[str, dict[str, str]]]:
@@ -193,11 +193,11 @@ def _items(reply: Reply, header: str) -> list[tuple[str, dict[str, str]]]:
     return items
 
 
-def _from_shopify(reply: Reply) -> Iterator[Report]:
+def _from_shopify(reply: Reply) -> Iterator[RawQuota]:
     used, _, size = map(number_in, reply.first("x-shopify-shop-api-call-limit").partition("/"))
     if used is not None and size:
         reset_after = _SHOPIFY_DRAINS_IN * min(1.0, used / size)
-        yield Report(max(0.0, size - used), reset_after, size, refills=True)
+        yield RawQuota(max(0.0, size - used), reset_after, size, refills=True)
     at = reply.body.rfind('"throttleStatus"')
     if found := at >= 0 and _THROTTLE_STATUS.match(reply.body, at):
         with suppress(ValueError, LookupError, TypeError, RecursionError):
@@ -205,4 +205,6 @@ def _from_shopify(reply: Reply) -> Iterator[Report]:
             names = ("currentlyAvailable", "maximumAvailable", "restoreRate")
             left, size, rate = (number_in(str(status[name])) for name in names)
             if left is not None and size and rate:
-                yield Report(left, max(0.0, size - left) / rate, size, unit="points", refills=True)
+                yield RawQuota(
+                    left, max(0.0, size - left) / rate, size, unit="points", refills=True
+                )

@@ -6,7 +6,7 @@ import re
 
 from .._model.calendar import Calendar
 from .._model.checks import DAY, SECOND
-from ._quotas import Report
+from ._quotas import RawQuota
 from ._replies import Reply
 from ._values import moment_in, number_in
 
@@ -56,7 +56,7 @@ def is_too_large(reply: Reply) -> bool:
     return "MAX_COST_EXCEEDED" in reply.errors.codes or _has_message(reply, _TOO_LARGE)
 
 
-def is_refusal(reply: Reply, reports: list[Report]) -> bool:
+def is_refusal(reply: Reply, reports: list[RawQuota]) -> bool:
     """Say whether the call was, or may have been, turned away for coming too fast."""
     status = reply.status
     if status == 429 or status in OVERLOADED:
@@ -76,7 +76,7 @@ def is_named_a_refusal(reply: Reply) -> bool:
     return bool(_says_throttled(reply) or _has_message(reply, _ABOUT_LIMITS) or asked_wait(reply))
 
 
-def is_doubtful(reply: Reply, reports: list[Report]) -> bool:
+def is_doubtful(reply: Reply, reports: list[RawQuota]) -> bool:
     """Say whether a refusal may have another cause than pace."""
     if asked_wait(reply) or any(report.remaining == 0 for report in reports):
         return False
@@ -84,12 +84,12 @@ def is_doubtful(reply: Reply, reports: list[Report]) -> bool:
     return may_be_other and not _says_throttled(reply)
 
 
-def daily_quota_in(reply: Reply) -> Report | None:
+def daily_quota_in(reply: Reply) -> RawQuota | None:
     """Return the daily quota that a 429 from Gemini names. The wait that it asks for is wrong."""
     if reply.status != 429 or not _has_code(reply, _PER_DAY):
         return None
     midnight = Calendar(_GEMINI_ZONE, DAY).boundary_after(int(reply.now * SECOND)) / SECOND
-    return Report(0, midnight - reply.now, window=DAY / SECOND, name="per-day")
+    return RawQuota(0, midnight - reply.now, window=DAY / SECOND, name="per-day")
 
 
 def is_for_all_routes(reply: Reply) -> bool:
@@ -112,7 +112,7 @@ def asked_wait(reply: Reply) -> float | None:
     return max((wait for wait in waits if wait is not None), default=None)
 
 
-def hinted_wait(reply: Reply, reports: list[Report]) -> float | None:
+def hinted_wait(reply: Reply, reports: list[RawQuota]) -> float | None:
     """Return the wait that a refusal gives some other way, where no quota says it."""
     if daily := daily_quota_in(reply):
         return daily.reset_after

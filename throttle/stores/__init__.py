@@ -3,12 +3,12 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from .._model.pickles import publish as _publish
+from .._model.pickles import pickle_under as _pickle_under
 from .memory.accounts import MemoryStore
 
 __all__ = ["MemoryStore", "PostgresStore", "RedisStore", "SQLiteStore"]
 
-_publish(__name__, MemoryStore, formerly=("_sqlite", "_redis"))
+_pickle_under(__name__, MemoryStore, formerly=("_sqlite", "_redis"))
 
 if TYPE_CHECKING:
     from .redis.store import RedisStore

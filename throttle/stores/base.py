@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from .._model.charges import Charges
 from .._model.keys import check_hashable
-from .._model.operations import Operation, Receipt, Verdict
+from .._model.operations import Grant, Operation, Result
 from .._system.clock import ClockLike
 from .._system.sleepers import Sleeper
-from .record import Record
+from .settings import Settings
 
 _REDIS_SERVERS = ("redis", "rediss", "valkey", "valkeys")
 REDIS_SCHEMES = (*_REDIS_SERVERS, *(f"{scheme}+cluster" for scheme in _REDIS_SERVERS), "unix")
@@ -24,35 +24,38 @@ OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the
 NEEDS_IO: Any = object()
 
 
-class Part(NamedTuple):
+class Command(NamedTuple):
     """An operation, and the account that it is for. Parts that go together are of one kind."""
 
-    accounts: Accounts
+    backend: Backend
     key: Hashable
     operation: Operation
 
 
-class Accounts(ABC):
+class Backend(ABC):
     """One limiter's accounts in a store."""
 
     clock: ClockLike | None  # what waits are timed by; None is the default clock
-    record: Record
+    settings: Settings
     needs_io = False
 
     @abstractmethod
-    def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
+    def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
         """Admit a call that has no end, or give None if it must take the general way.
 
-        Without `explain`, a refusal need not have its wait.
+        Without `explain`, a rejection need not have its wait.
         """
 
     @abstractmethod
-    def at_once(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation) -> Any:
         """Run one operation and return what it gives, or else do nothing and return `NEEDS_IO`."""
 
     @abstractmethod
-    async def run(
-        self, parts: Sequence[Part], is_async: bool, meanwhile: Callable[[], None] | None = None
+    async def execute(
+        self,
+        commands: Sequence[Command],
+        is_async: bool,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Sequence[Any]:
         """Run operations on accounts of one group, and return what each gives.
 
@@ -60,7 +63,7 @@ class Accounts(ABC):
         """
 
     @abstractmethod
-    def post(self, parts: Sequence[Part]) -> None:
+    def send_later(self, commands: Sequence[Command]) -> None:
         """Have operations run before any later ones, without waiting for them."""
 
     @abstractmethod
@@ -75,8 +78,8 @@ class Accounts(ABC):
         """Return what is equal for accounts whose callers one outage makes raise, or None."""
         return None
 
-    def issuer_of(self, receipt: Receipt) -> Accounts:
-        """Return the accounts that gave `receipt`, and so must hear how its call ends."""
+    def issuer_of(self, grant: Grant) -> Backend:
+        """Return the accounts that gave `grant`, and so must hear how its call ends."""
         return self
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:  # noqa: B027
@@ -86,11 +89,13 @@ class Accounts(ABC):
         """Undo `watch`."""
 
 
-def in_groups(parts: Sequence[Part]) -> list[list[Part]]:
+def in_groups(commands: Sequence[Command]) -> list[list[Command]]:
     """Split operations into runs that a store can do in one atomic step."""
-    if len(parts) < 2:
-        return [list(parts)] if parts else []
-    runs = groupby(parts, lambda part: (type(part.operation), part.accounts.group_of(part.key)))
+    if len(commands) < 2:
+        return [list(commands)] if commands else []
+    runs = groupby(
+        commands, lambda command: (type(command.operation), command.backend.group_of(command.key))
+    )
     return [list(run) for _, run in runs]
 
 
@@ -102,7 +107,7 @@ class Store(ABC):
     @abstractmethod
     def _open(
         self, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
-    ) -> Accounts: ...
+    ) -> Backend: ...
 
     def _check_key(self, key: Hashable) -> None:
         check_hashable(key)
@@ -120,9 +125,9 @@ class Store(ABC):
 # A store's public face has nothing for the engine on it, so the engine comes in by these.
 
 
-def open_accounts(
+def open_backend(
     store: Store, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
-) -> Accounts:
+) -> Backend:
     """Return a limiter's accounts, without doing I/O."""
     return store._open(name, clock, mode, on_failure)
 

@@ -12,12 +12,12 @@ from .._model.checks import SECOND, Duration, duration
 from .._model.keys import digest_of
 from .._system.clock import ClockLike
 from .._system.process import preload
-from .base import Accounts, OnFailure, OnStoreError, Store
-from .letters import Driver
-from .link import Link
-from .shared_accounts import SharedAccounts
+from .base import Backend, OnFailure, OnStoreError, Store
+from .connection import Connection
+from .requests import Driver
+from .shared_accounts import SharedBackend
 
-_links: WeakValueDictionary[Hashable, Link] = WeakValueDictionary()
+_connections: WeakValueDictionary[Hashable, Connection] = WeakValueDictionary()
 
 
 class SharedStore(Store):
@@ -42,15 +42,17 @@ class SharedStore(Store):
         self._shown = shown
         place = target if isinstance(target, str) else id(target)
         self._settings = (type(self), place, *given.values())
-        link = _links.get(self._settings) or Link(self._new_driver(seconds, micros), repr(self))
-        self._link = _links.setdefault(self._settings, link)
+        connection = _connections.get(self._settings) or Connection(
+            self._new_driver(seconds, micros), repr(self)
+        )
+        self._connection = _connections.setdefault(self._settings, connection)
 
     @abstractmethod
     def _new_driver(self, timeout: float, lease: int) -> Driver: ...
 
     def close(self) -> None:
         """Deliver what is on its way, and close the connections. Later use opens them again."""
-        self._link.close()
+        self._connection.close()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SharedStore) and self._settings == other._settings
@@ -70,15 +72,17 @@ class SharedStore(Store):
 
     def _open(
         self, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
-    ) -> Accounts:
-        return SharedAccounts(self._link, name, clock, type(self)._default_clock, mode, on_failure)
+    ) -> Backend:
+        return SharedBackend(
+            self._connection, name, clock, type(self)._default_clock, mode, on_failure
+        )
 
     def _check_key(self, key: Hashable) -> None:
         digest_of(key)
 
 
-def reopened(store: SharedStore, **options: Any) -> tuple[SharedStore, Link]:
-    """Return the store at the same place with other options, and its link."""
+def reopened(store: SharedStore, **options: Any) -> tuple[SharedStore, Connection]:
+    """Return the store at the same place with other options, and its connection."""
     make, _ = store.__reduce__()
     other: SharedStore = make(**options)
-    return other, other._link
+    return other, other._connection

@@ -13,39 +13,39 @@ from .._model.keys import digest_of
 from .._model.operations import (
     PAID,
     UNTIL_RENEWED,
-    Finish,
+    Acquire,
+    Grant,
     Operation,
     Pause,
-    Receipt,
-    Refusal,
+    Rejection,
+    Release,
     Renew,
     Reset,
-    Take,
-    Verdict,
+    Result,
 )
 from .._system.clock import ClockLike, reader_of, real_seconds
 from .._system.sleepers import Sleeper, run_to_end
-from .base import NEEDS_IO, Accounts, OnFailure, OnStoreError, Part
-from .letters import Address, Letter
-from .link import Link
-from .memory.accounts import MemoryAccounts, Unlimited, apply_in_memory
-from .outbox import Outbox
-from .shared_record import SharedRecord, record_id
+from .base import NEEDS_IO, Backend, Command, OnFailure, OnStoreError
+from .batcher import Batcher
+from .connection import Connection
+from .memory.accounts import MemoryBackend, Unlimited, apply_in_memory
+from .requests import Address, Request
+from .shared_settings import SharedSettings, settings_id
 from .upkeep import warn_of_lost_lease
 
 _LATEST_TIME = 5 * 10**15  # so that a time plus the longest wait is exact in a double
 _MOST_ADDRESSES = 256
-_STAND_IN_RECHECK = SECOND // 4  # The store may be back by then.
+_FALLBACK_RECHECK = SECOND // 4  # The store may be back by then.
 
 
-class SharedAccounts(Accounts):
-    """Sends operations through the link, and follows `on_store_error` when they fail."""
+class SharedBackend(Backend):
+    """Sends operations through the connection, and follows `on_store_error` when they fail."""
 
     needs_io = True
 
     def __init__(
         self,
-        link: Link,
+        connection: Connection,
         name: str,
         clock: ClockLike | None,
         default_clock: ClockLike | None,
@@ -53,166 +53,179 @@ class SharedAccounts(Accounts):
         on_failure: OnFailure,
     ) -> None:
         self.clock = default_clock if clock is None else clock
-        self._link = link
+        self._connection = connection
         self._name = name
         self._read_clock = None if clock is None else _bounded_reader_of(clock)
         self._mode = mode
         self._on_failure = on_failure
-        self._stand_in = MemoryAccounts(clock) if mode == "local" else Unlimited(None)
-        address = Address(record_id(link, name), name, self._read_clock)
-        record = SharedRecord(link, address, self.clock)
-        self.record = self._record = link.records.setdefault((name, id(clock)), record)
+        self._fallback = MemoryBackend(clock) if mode == "local" else Unlimited(None)
+        address = Address(settings_id(connection, name), name, self._read_clock)
+        settings = SharedSettings(connection, address, self.clock)
+        self.settings = self._shared_settings = connection.settings_by_name.setdefault(
+            (name, id(clock)), settings
+        )
         self._addresses: dict[Hashable, Address] = {}
-        self._down: dict[Outbox, object] = {}  # as far as this limiter has logged
+        self._down: dict[Batcher, object] = {}  # as far as this limiter has logged
 
-    def take(self, key: Hashable, charges: Charges, explain: bool = True) -> Verdict:
-        if real_seconds() >= self._record.current_until:
+    def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
+        if real_seconds() >= self._shared_settings.current_until:
             return None
-        address, take = self._address_of(key), Take(charges)
-        letter, outbox = Letter(((address, take),)), self._link.outbox_for(address.id)
-        if outbox.outage or self._down or not outbox.carry_alone(letter):
-            answers = run_to_end(self.run((Part(self, key, take),), False))
-        elif letter.error:
-            answers = self._after_failure((Part(self, key, take),), letter, outbox)
+        address, acquire = self._address_of(key), Acquire(charges)
+        request, batcher = Request(((address, acquire),)), self._connection.batcher_for(address.id)
+        if batcher.outage or self._down or not batcher.send_alone(request):
+            answers = run_to_end(self.execute((Command(self, key, acquire),), False))
+        elif request.error:
+            answers = self._after_failure((Command(self, key, acquire),), request, batcher)
         else:
-            answers = letter.answers
-        if type(answers[0]) is Refusal:
-            self._record.rejected += 1
+            answers = request.answers
+        if type(answers[0]) is Rejection:
+            self._shared_settings.rejected += 1
         else:
-            self._record.admitted += 1
+            self._shared_settings.admitted += 1
         return answers[0]  # type: ignore[no-any-return]
 
-    def at_once(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation) -> Any:
         return NEEDS_IO
 
-    async def run(
-        self, parts: Sequence[Any], is_async: bool, meanwhile: Callable[[], None] | None = None
+    async def execute(
+        self, commands: Sequence[Any], is_async: bool, meanwhile: Callable[[], None] | None = None
     ) -> Sequence[Any]:
-        letter, outbox, slots_held = self._write(parts)
-        if (outage := outbox.outage) and _have_stand_ins(parts) and not outbox.may_try():
-            for accounts, key, _ in parts:
-                if outbox not in accounts._down:
-                    accounts._note_failure(key, outbox, self._link.as_raised(outage))
-            if letter.must_arrive:
-                outbox.post(letter)
-            return self._stand_in_for(parts, letter, meanwhile)
-        await outbox.deliver(letter, is_async, meanwhile)
-        if letter.error:
-            return self._after_failure(parts, letter, outbox)
-        for (accounts, _, _), (address, operation), answer in zip(
-            parts, letter.parts, letter.answers, strict=True
+        request, batcher, slots_held = self._write(commands)
+        if (outage := batcher.outage) and _have_fallbacks(commands) and not batcher.may_try():
+            for backend, key, _ in commands:
+                if batcher not in backend._down:
+                    backend._note_failure(key, batcher, self._connection.as_raised(outage))
+            if request.must_arrive:
+                batcher.send_later(request)
+            return self._fall_back(commands, request, meanwhile)
+        await batcher.deliver(request, is_async, meanwhile)
+        if request.error:
+            return self._after_failure(commands, request, batcher)
+        for (backend, _, _), (address, operation), answer in zip(
+            commands, request.parts, request.answers, strict=True
         ):
-            if accounts._down and accounts._down.pop(outbox, None):
+            if backend._down and backend._down.pop(batcher, None):
                 log.warning("limiter %r: its store is back", address.name)
-            if type(operation) is Take and operation.call_id and type(answer) is Receipt:
+            if type(operation) is Acquire and operation.call_id and type(answer) is Grant:
                 if operation.max_in_flight:
-                    self._link.leases.keep(address, operation.call_id, is_hold=False)
+                    self._connection.leases.keep(address, operation.call_id, is_hold=False)
                 if operation.hold == UNTIL_RENEWED:
-                    self._link.leases.keep(address, operation.call_id, is_hold=True)
+                    self._connection.leases.keep(address, operation.call_id, is_hold=True)
             elif address in slots_held and not answer[1]:
                 warn_of_lost_lease(address.name)
-        return letter.answers
+        return request.answers
 
-    def post(self, parts: Sequence[Part]) -> None:
-        letter, outbox, _ = self._write(parts)
-        outbox.post(letter)
+    def send_later(self, commands: Sequence[Command]) -> None:
+        request, batcher, _ = self._write(commands)
+        batcher.send_later(request)
 
     def reset_all(self) -> None:
-        self._stand_in.reset_all()
-        link, outbox = self._link, self._link.outbox_for(b"")
-        if self._mode != "raise" and not outbox.may_try():
+        self._fallback.reset_all()
+        connection, batcher = self._connection, self._connection.batcher_for(b"")
+        if self._mode != "raise" and not batcher.may_try():
             return
         try:
-            outbox.flush()  # An account may be about to come into being.
+            batcher.flush()  # An account may be about to come into being.
             ids = (
-                link.driver.id_of(self._name, each) for each in link.digests_under(self._name)[0]
+                connection.driver.id_of(self._name, each)
+                for each in connection.digests_under(self._name)[0]
             )
-            link.run_all([(Address(id_, self._name, self._read_clock), Reset()) for id_ in ids])
+            connection.run_all(
+                [(Address(id_, self._name, self._read_clock), Reset()) for id_ in ids]
+            )
         except StoreUnavailable as error:
-            self._note_failure(None, outbox, error)
+            self._note_failure(None, batcher, error)
             if self._mode == "raise":
                 raise
 
     def group_of(self, key: Hashable) -> Hashable:
-        return self._link.driver.group_of(self._address_of(key).id)
+        return self._connection.driver.group_of(self._address_of(key).id)
 
     def fate_of(self, key: Hashable) -> Hashable:
         return self.group_of(key) if self._mode == "raise" else None
 
-    def issuer_of(self, receipt: Receipt) -> Accounts:
-        return self._stand_in if receipt.from_stand_in else self
+    def issuer_of(self, grant: Grant) -> Backend:
+        return self._fallback if grant.from_fallback else self
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:
-        self._link.watcher.watch(self._address_of(key).id, sleeper, closely, self._record)
+        self._connection.watcher.watch(
+            self._address_of(key).id, sleeper, closely, self._shared_settings
+        )
 
     def unwatch(self, key: Hashable, sleeper: Sleeper) -> None:
-        self._link.watcher.unwatch(self._address_of(key).id, sleeper)
+        self._connection.watcher.unwatch(self._address_of(key).id, sleeper)
 
     def _address_of(self, key: Hashable) -> Address:
         # A call needs its address several times, and a key tends to come again.
         address = self._addresses.get(key) if key is None or type(key) is str else None
         if address is None:
-            account_id = self._link.driver.id_of(self._name, digest_of(key))
+            account_id = self._connection.driver.id_of(self._name, digest_of(key))
             address = Address(account_id, self._name, self._read_clock)
             if len(self._addresses) >= _MOST_ADDRESSES:
                 self._addresses = {}
             self._addresses[key] = address
         return address
 
-    def _write(self, parts: Sequence[Any]) -> tuple[Letter, Outbox, list[Address]]:
-        """Return the letter, its outbox, and where it frees a slot that is thought to be held."""
-        addressed, slots_held, leases = [], [], self._link.leases
-        for accounts, key, operation in parts:
-            address = accounts._address_of(key)
+    def _write(self, commands: Sequence[Any]) -> tuple[Request, Batcher, list[Address]]:
+        """Return the request, its batcher, and where it frees a slot that is thought to be held."""
+        addressed, slots_held, leases = [], [], self._connection.leases
+        for backend, key, operation in commands:
+            address = backend._address_of(key)
             addressed.append((address, operation))
-            if type(operation) is Take:
+            if type(operation) is Acquire:
                 continue
-            if isinstance(operation, (Finish, Renew)):
+            if isinstance(operation, (Release, Renew)):
                 leases.drop(address, operation.call_id, is_hold=True)
-                if isinstance(operation, Finish) and leases.drop(address, operation.slot_id, False):
+                if isinstance(operation, Release) and leases.drop(
+                    address, operation.slot_id, False
+                ):
                     slots_held.append(address)
             elif isinstance(operation, (Pause, Reset)):
-                accounts._stand_in.at_once(key, operation)  # so that it holds in an outage too
-        return Letter(addressed), self._link.outbox_for(addressed[0][0].id), slots_held
+                backend._fallback.execute_now(key, operation)  # so that it holds in an outage too
+        return Request(addressed), self._connection.batcher_for(addressed[0][0].id), slots_held
 
-    def _after_failure(self, parts: Sequence[Any], letter: Letter, outbox: Outbox) -> Sequence[Any]:
-        assert letter.error
-        error = self._link.as_raised(letter.error)
+    def _after_failure(
+        self, commands: Sequence[Any], request: Request, batcher: Batcher
+    ) -> Sequence[Any]:
+        assert request.error
+        error = self._connection.as_raised(request.error)
         if not isinstance(error, StoreUnavailable):
             raise error
-        for accounts, key, _ in parts:
-            accounts._note_failure(key, outbox, error)
-        if not _have_stand_ins(parts):
+        for backend, key, _ in commands:
+            backend._note_failure(key, batcher, error)
+        if not _have_fallbacks(commands):
             raise error
-        return self._stand_in_for(parts, letter, None)
+        return self._fall_back(commands, request, None)
 
-    def _stand_in_for(
-        self, parts: Sequence[Any], letter: Letter, meanwhile: Callable[[], None] | None
+    def _fall_back(
+        self, commands: Sequence[Any], request: Request, meanwhile: Callable[[], None] | None
     ) -> Sequence[Any]:
         if meanwhile:
             meanwhile()
-        if isinstance(parts[0].operation, (Finish, Renew, Pause, Reset)):
-            return letter.answers_to_a_repeat()
-        answers = apply_in_memory([Part(accounts._stand_in, *rest) for accounts, *rest in parts])
-        return [_from_stand_in(answer) for answer in answers]
+        if isinstance(commands[0].operation, (Release, Renew, Pause, Reset)):
+            return request.answers_to_a_repeat()
+        answers = apply_in_memory(
+            [Command(backend._fallback, *rest) for backend, *rest in commands]
+        )
+        return [_from_fallback(answer) for answer in answers]
 
-    def _note_failure(self, key: Hashable, outbox: Outbox, error: Exception) -> None:
+    def _note_failure(self, key: Hashable, batcher: Batcher, error: Exception) -> None:
         mine = object()
-        if self._down.setdefault(outbox, mine) is mine:
+        if self._down.setdefault(batcher, mine) is mine:
             name, mode = self._name, self._mode
             log.warning("limiter %r: following on_store_error=%r, as %s", name, mode, error)
         self._on_failure(key)
 
 
-def _have_stand_ins(parts: Sequence[Any]) -> bool:
-    return all(accounts._mode != "raise" for accounts, _, _ in parts)
+def _have_fallbacks(commands: Sequence[Any]) -> bool:
+    return all(backend._mode != "raise" for backend, _, _ in commands)
 
 
-def _from_stand_in(answer: Any) -> Any:
-    if isinstance(answer, Refusal):
-        answer.recheck = _STAND_IN_RECHECK
-    if isinstance(answer, Receipt) and answer is not PAID:
-        return Receipt(answer.payers, answer.stamp, answer.epoch, answer.learning, True)
+def _from_fallback(answer: Any) -> Any:
+    if isinstance(answer, Rejection):
+        answer.recheck = _FALLBACK_RECHECK
+    if isinstance(answer, Grant) and answer is not PAID:
+        return Grant(answer.payers, answer.stamp, answer.epoch, answer.learning, True)
     return answer
 
 

@@ -1,4 +1,4 @@
-"""What a process does for a shared store between calls: renew leases, and listen for alerts."""
+"""Work for a shared store between calls: renewing leases, and polling for notifications."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from .._system.clock import real_seconds
 from .._system.locks import Guarded
 from .._system.sleepers import Sleeper
 from .._system.threads import Worker
-from .letters import Address, Driver, Letter
-from .record import Record
+from .requests import Address, Driver, Request
+from .settings import Settings
 
 # Seconds.
-_CLOSE_WATCH = 0.02  # between looks for alerts
+_CLOSE_WATCH = 0.02  # between looks for notifications
 _WATCH = 0.1
 _WATCH_WHILE_DOWN = 0.25
 _LOOK = 0.5  # between looks at whether there are leases
@@ -28,16 +28,16 @@ class Leases(Guarded):
     That is each slot, and each hold that lasts until an inner limiter lets the call start.
     """
 
-    def __init__(self, lease: int, post: Callable[[Letter], None]) -> None:
+    def __init__(self, lease: int, send_later: Callable[[Request], None]) -> None:
         super().__init__()
         self._lease = lease
         self._period = lease / SECOND / 3
-        self._post = post
+        self._send_later = send_later
         self._worker = Worker(self._step, "throttle-leases")
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._kept: dict[tuple[Address, int, bool], Letter | None] = {}  # with the latest renewal
+        self._kept: dict[tuple[Address, int, bool], Request | None] = {}  # with the latest renewal
         self._due = 0.0
 
     def keep(self, address: Address, call_id: int, is_hold: bool) -> None:
@@ -69,12 +69,14 @@ class Leases(Guarded):
                 if self.drop(address, call_id, is_hold) and not is_hold:
                     warn_of_lost_lease(address.name)
             elif last is None or last.is_done:
-                letter = Letter([(address, Renew(call_id, self._lease if is_hold else None, True))])
+                request = Request(
+                    [(address, Renew(call_id, self._lease if is_hold else None, True))]
+                )
                 with self.lock:
                     if (address, call_id, is_hold) not in self._kept:
                         continue
-                    self._kept[address, call_id, is_hold] = letter
-                self._post(letter)
+                    self._kept[address, call_id, is_hold] = request
+                self._send_later(request)
         return 0
 
 
@@ -97,18 +99,18 @@ class Watcher(Guarded):
 
     def after_fork(self) -> None:
         self._sleepers: dict[bytes, set[Sleeper]] = {}
-        self._records: dict[bytes, Record] = {}
+        self._records: dict[bytes, Settings] = {}
         self._in_time = self._driver.new_runner()
         self._closely_until = self._due = 0.0
         self._has_failed = False
 
-    def watch(self, account_id: bytes, sleeper: Sleeper, closely: bool, record: Record) -> None:
-        """Wake `sleeper` at each alert from an account, and keep its limiter's record fresh."""
+    def watch(self, account_id: bytes, sleeper: Sleeper, closely: bool, settings: Settings) -> None:
+        """Wake `sleeper` at each notification from an account, and keep the `settings` fresh."""
         now = real_seconds()
         with self.lock:
             is_news = not self._sleepers or (closely and now > self._closely_until)
             self._sleepers.setdefault(account_id, set()).add(sleeper)
-            self._records[account_id] = record
+            self._records[account_id] = settings
             if closely:
                 self._closely_until = now + _CLOSE_WATCH_LASTS
             if is_news:
@@ -131,17 +133,17 @@ class Watcher(Guarded):
             return None
         if began < self._due:
             return self._due - began
-        for record in set(self._records.copy().values()):
-            record.begin_reading(is_call=True)
-        had_failed, alerted = self._has_failed, []
+        for settings in set(self._records.copy().values()):
+            settings.begin_reading(is_call=True)
+        had_failed, notified = self._has_failed, []
         try:
-            alerted = self._in_time(driver.collect_alerts)
+            notified = self._in_time(driver.collect_notifications)
             self._has_failed = False
         except driver.errors:
             self._has_failed = True
         with self.lock:
-            # Alerts may have been lost, and those who wait must follow `on_store_error`.
-            ids = list(self._sleepers) if had_failed or self._has_failed else alerted
+            # Notifications may have been lost, and those who wait must follow `on_store_error`.
+            ids = list(self._sleepers) if had_failed or self._has_failed else notified
             sleepers = [each for id_ in ids for each in self._sleepers.get(id_, ())]
         for sleeper in sleepers:
             sleeper.wake()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._engine.core import Core
-from .._engine.home import Home, Storage, Traffic
+from .._engine.home import Callers, Home, Storage
 from .._system.clock import ClockLike
 from ..stores.base import Store, key_check_of
 from ..stores.memory.accounts import MemoryStore, Unlimited
@@ -14,17 +14,17 @@ class Sandbox:
 
     def __init__(self, clock: ClockLike) -> None:
         self._clock = clock
-        self._stand_ins: dict[Store, MemoryStore] = {}
+        self._fallbacks: dict[Store, MemoryStore] = {}
 
     def home_for(self, core: Core) -> Home | None:
         """Return an empty home on the sandbox's clock, unless the limiter has its own."""
         store, mode, own_clock, _ = core.storage
         if own_clock is not None:
             return None
-        stand_in = store and self._stand_ins.setdefault(store, MemoryStore())
-        return core.home_in(Storage(stand_in, mode, self._clock), key_check_of(store))
+        fallback = store and self._fallbacks.setdefault(store, MemoryStore())
+        return core.home_in(Storage(fallback, mode, self._clock), key_check_of(store))
 
 
 def unlimited_home(core: Core) -> Home:
     """Return a home in which every call passes."""
-    return Home(Unlimited(None), Traffic(), key_check_of(core.storage.store))
+    return Home(Unlimited(None), Callers(), key_check_of(core.storage.store))

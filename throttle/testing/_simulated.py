@@ -26,7 +26,7 @@ class SimulatedTime(WaitClock):
         self._micros = micros
         self._on_move = on_move
         self._news = 0
-        self._tickets = count()
+        self._remote_queue = count()
         self._sleepers: dict[object, list[tuple[int, int, Sleeper]]] = {}  # by event loop
 
     def read(self) -> int:
@@ -63,7 +63,7 @@ class SimulatedTime(WaitClock):
     async def _move_in_turn(self, deadline: int, sleeper: Sleeper) -> None:
         """Move to `deadline`, after the waits in the same loop that end sooner, unless woken."""
         sleepers = self._sleepers.setdefault(sleeper.loop, [])
-        entry = (deadline, next(self._tickets), sleeper)
+        entry = (deadline, next(self._remote_queue), sleeper)
         insort(sleepers, entry)
         try:
             quiet, news = 0, self._news

@@ -1,13 +1,13 @@
 -- The copy of scopes.py, with `place` from directory.py. No learning happens here. A scope has what
--- Scope.encode gives, and a `log` of what its `state` has yet to hear, numbered on from `folded`. A
--- process plays that to the learner, and publishes new gates. An entry is {'departed', at, costs,
+-- Scope.encode gives, and a `log` of what its `state` has yet to observe, numbered on from `folded`. A
+-- process plays that to the learner, and publishes new limits. An entry is {'departed', at, costs,
 -- reports, is a scout}, {'resumed', at}, or {'answered', at, sent, the reply, the departure if it had
 -- none, whether it may stop calls}.
 
 function builders.learning()
-  local learning, timers, gates = {}, use.timers, use.gates
+  local learning, timers, limits = {}, use.timers, use.limits
   local WHOLE_KEY, NO_QUOTA, UNLIMITED_PATIENCE, VALUES, NUMBERS = 1, 0, 2, 2 ^ 32, 2 ^ 48
-  local FEATURES, REPORTS, PATIENCE, MARKS = 1, 2, 3, 7 -- in a question, and in a gate
+  local FEATURES, REPORTS, PATIENCE, MARKS = 1, 2, 3, 7 -- in a question, and in a limit
   local ALL, SIGNATURE, CONTEXT, ENDPOINT = 1, 2, 3, 4 -- in its features
   local IDLE, MOST_SCOPES, EVICTION_LOOKS, MOST_IN_STATUS = 3600, 10000, 8, 16
   local MAX_PAUSE, PROBE_GROWTH, LONGEST_PROBE_GAP = 3600, 4, 86400
@@ -26,7 +26,7 @@ function builders.learning()
   end
 
   local function closed_until(scope)
-    return max(scope.active_at, scope.blocked_until or 0, gates.last_opening(scope.gates))
+    return max(scope.active_at, scope.blocked_until or 0, limits.last_opening(scope.gates))
   end
 
   local function find(number)
@@ -35,9 +35,9 @@ function builders.learning()
     return scope and (now - scope.origin) / 1e6 < closed_until(scope) + IDLE and scope or nil
   end
 
-  local function new(origin, first_gates)
+  local function new(origin, first_limits)
     local scope = { born = origin, origin = origin, active_at = 0, accepted = 0, folded = 0 }
-    scope.sent, scope.gates, scope.state, scope.log = { [''] = 0 }, first_gates, '', {}
+    scope.sent, scope.gates, scope.state, scope.log = { [''] = 0 }, first_limits, '', {}
     return scope
   end
 
@@ -154,29 +154,29 @@ function builders.learning()
     return { min(timer[ENDS] - now, MAX_WAIT), 0, TIME, recheck, 'retry_after', '', signature, 0 }
   end
 
-  -- Returns a refusal, or else nil and the scouts' gate if the call may go only by that.
+  -- Returns a rejection, or else nil and the scouts' limit if the call may go only by that.
   local function judge_by(number, scope, question, costs, ahead)
     local at, others, scouts = time_of(scope), {}, nil
     for unit, cost in pairs(ahead) do others[unit], others[''] = cost, max(1, ahead.requests or 0) end
-    local due, cause, name, cautious_due = scope.blocked_until or 0, 'retry_after', '', 0
+    local due, cause, name, slow_start_due = scope.blocked_until or 0, 'retry_after', '', 0
     local _, first, may_stop = unfolded(scope)
     local is_abandoned = first and at >= first + FOLD_WITHIN
     if is_abandoned then ask_to_fold(number, scope) end
-    if may_stop then cautious_due = at + FOLD_WITHIN end
-    if may_stop and is_abandoned and due <= at then due, cause = cautious_due, 'backoff' end
-    for _, gate in ipairs(scope.gates) do
-      local own = gates.due(gate, at, costs, others)
-      if gate[1] == 'scout' then
-        scouts = gate
-      elseif gate[1] == 'caution' then
-        cautious_due = max(cautious_due, own)
+    if may_stop then slow_start_due = at + FOLD_WITHIN end
+    if may_stop and is_abandoned and due <= at then due, cause = slow_start_due, 'backoff' end
+    for _, limit in ipairs(scope.gates) do
+      local own = limits.due(limit, at, costs, others)
+      if limit[1] == 'scout' then
+        scouts = limit
+      elseif limit[1] == 'caution' then
+        slow_start_due = max(slow_start_due, own)
       elseif own > due then
-        due, cause, name = own, gate[1], gate[4] .. ' ' .. gate[5]
+        due, cause, name = own, limit[1], limit[4] .. ' ' .. limit[5]
       end
     end
     local is_held = micros(due - at) > 0
-    if not is_held and question[PATIENCE] > 0 then due, cause = cautious_due, 'caution' end
-    local wait, recheck, lane = micros(due - at), 0, 0
+    if not is_held and question[PATIENCE] > 0 then due, cause = slow_start_due, 'caution' end
+    local wait, recheck, subqueue = micros(due - at), 0, 0
     if wait <= 0 then return nil end
 
     local max_pause = scope.max_pause or MAX_PAUSE
@@ -187,28 +187,28 @@ function builders.learning()
     end
     if is_held and scouts and question[FEATURES] and question[REPORTS] then
       if marks_in(question[FEATURES][ALL], scouts[MARKS]) then
-        lane = sum_of(scouts[MARKS]) + 2
-      elseif not first and gates.due(scouts, at, NONE, NONE) <= at then
+        subqueue = sum_of(scouts[MARKS]) + 2
+      elseif not first and limits.due(scouts, at, NONE, NONE) <= at then
         return nil, scouts
       end
     end
-    local in_flight = (cause ~= 'retry_after' or scouts) and gates.in_flight(scope.gates, at) > 0
+    local in_flight = (cause ~= 'retry_after' or scouts) and limits.in_flight(scope.gates, at) > 0
     local blocker = (first or in_flight) and RUNNING_CALLS or TIME
     if first then recheck = FOLD_WITHIN * 1e6 end
-    if lane == 0 and number ~= WHOLE_KEY then lane = number end
-    return { min(wait, MAX_WAIT), 0, blocker, recheck, cause, name, lane, 0 }
+    if subqueue == 0 and number ~= WHOLE_KEY then subqueue = number end
+    return { min(wait, MAX_WAIT), 0, blocker, recheck, cause, name, subqueue, 0 }
   end
 
-  local function weight(refusal)
-    return refusal[WAIT] - (refusal[CAUSE] == 'caution' and MAX_WAIT or 0)
+  local function weight(rejection)
+    return rejection[WAIT] - (rejection[CAUSE] == 'caution' and MAX_WAIT or 0)
   end
 
-  function learning.refusal(take, ahead)
-    local longest = asked_wait(take.learning)
-    for _, number in ipairs((drawn_on(take.learning))) do
+  function learning.rejection(acquire, ahead)
+    local longest = asked_wait(acquire.learning)
+    for _, number in ipairs((drawn_on(acquire.learning))) do
       local scope = find(number)
-      local refusal = scope and judge_by(number, scope, take.learning, take.costs, ahead)
-      if refusal and (not longest or weight(refusal) > weight(longest)) then longest = refusal end
+      local rejection = scope and judge_by(number, scope, acquire.learning, acquire.costs, ahead)
+      if rejection and (not longest or weight(rejection) > weight(longest)) then longest = rejection end
     end
     return longest
   end
@@ -217,27 +217,27 @@ function builders.learning()
     local sent = { [''] = scope.sent[''] + 1 }
     for unit, total in pairs(scope.sent) do sent[unit] = sent[unit] or total end
     for unit, cost in pairs(costs) do sent[unit] = (sent[unit] or 0) + cost end
-    local in_flight = max(0, gates.in_flight(scope.gates, at) - unfolded(scope))
+    local in_flight = max(0, limits.in_flight(scope.gates, at) - unfolded(scope))
     scope.sent, scope.active_at = sent, at
-    gates.spend(scope.gates, at, costs, reports, scouts)
+    limits.spend(scope.gates, at, costs, reports, scouts)
     table.insert(scope.log, { 'departed', at, costs, reports, scouts ~= nil })
     if #scope.log >= LONGEST_LOG then ask_to_fold(number, scope) end
     return { number, scope.born, at, sent, in_flight, scope.accepted, scouts and scouts[MARKS] or NONE }
   end
 
-  function learning.depart(take)
-    local question, departures = take.learning, {}
+  function learning.depart(acquire)
+    local question, departures = acquire.learning, {}
     local found, placement = drawn_on(question)
     for _, number in ipairs(found) do
       local scope = find(number)
       if not scope and question[REPORTS] and (number == WHOLE_KEY or number == placement[2]) then
-        local first_gates = cjson.decode(take.learns)
-        scope = new(now, number == WHOLE_KEY and first_gates or { first_gates[1] })
+        local first_limits = cjson.decode(acquire.learns)
+        scope = new(now, number == WHOLE_KEY and first_limits or { first_limits[1] })
       end
       if scope then
-        local _, scouts = judge_by(number, scope, question, take.costs, NONE)
+        local _, scouts = judge_by(number, scope, question, acquire.costs, NONE)
         local at = time_of(scope)
-        table.insert(departures, depart(number, scope, at, take.costs, question[REPORTS], scouts))
+        table.insert(departures, depart(number, scope, at, acquire.costs, question[REPORTS], scouts))
         keep(number, scope)
       end
     end
@@ -258,7 +258,7 @@ function builders.learning()
     end
   end
 
-  function learning.hear(report)
+  function learning.observe(report)
     for _, reply in ipairs(report[1]) do
       local number, born, costs, is_accepted, may_stop, is_telling, text = unpack(reply)
       local scope = find(number) or (is_telling and new(now, {}))
@@ -275,16 +275,16 @@ function builders.learning()
     if report[2] > 0 then note_wait(unpack(report, 2)) end
   end
 
-  function learning.publish(number, born, last, state, new_gates, directory, max_pause)
+  function learning.publish(number, born, last, state, new_limits, directory, max_pause)
     local scope = find(number)
     if not scope or scope.born ~= born or last <= scope.folded then return false end
     local later = {}
     for index = last - scope.folded + 1, #scope.log do
       local entry = scope.log[index]
-      if entry[1] == 'departed' then gates.spend(new_gates, unpack(entry, 2)) end
+      if entry[1] == 'departed' then limits.spend(new_limits, unpack(entry, 2)) end
       table.insert(later, entry)
     end
-    scope.state, scope.gates, scope.log, scope.folded = state, new_gates, later, last
+    scope.state, scope.gates, scope.log, scope.folded = state, new_limits, later, last
     scope.directory, scope.max_pause, scope.blocked_until = directory, max_pause, nil
     keep(number, scope)
     return true
@@ -302,14 +302,14 @@ function builders.learning()
     end
   end
 
-  function learning.rewind()
+  function learning.step_back()
     for _, number in ipairs(numbers(MOST_SCOPES)) do
       if find(number) then keep(number, find(number)) end
     end
   end
 
-  function learning.report(take)
-    local wanted, found = take.learning and drawn_on(take.learning) or { WHOLE_KEY }, {}
+  function learning.report(acquire)
+    local wanted, found = acquire.learning and drawn_on(acquire.learning) or { WHOLE_KEY }, {}
     for _, number in ipairs(wanted[2] and NONE or numbers(MOST_IN_STATUS)) do
       if number ~= WHOLE_KEY then table.insert(wanted, number) end
     end

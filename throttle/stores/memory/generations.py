@@ -1,4 +1,4 @@
-"""Records by key, swept a little at a time."""
+"""Entries by key, swept a little at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_RECENT = 170_000  # A larger dict takes milliseconds to grow or to free.
 
 
 class Generations(Generic[R]):
-    """`recent` has the records used since the latest pass began. The rest are idle, in shards.
+    """`recent` has the entries used since the latest pass began. The rest are idle, in shards.
 
     A pass empties `recent` and then each shard, and files what is still alive in new shards. So
     dicts, which never shrink, are replaced, and no sweep makes a large one grow and stall.
@@ -28,17 +28,17 @@ class Generations(Generic[R]):
         self._unswept: list[int] = []
 
     def __iter__(self) -> Iterator[tuple[Hashable, R]]:
-        for records in (self.recent, self._emptying, *self._idle.values()):
-            yield from records.items()
+        for entries in (self.recent, self._emptying, *self._idle.values()):
+            yield from entries.items()
 
     def revive(self, key: Hashable) -> R | None:
-        """Move an idle key's record to `recent`, and return it."""
-        records = self._emptying if key in self._emptying else self._idle.get(hash(key) % _SHARDS)
-        if not records or key not in records:
+        """Move an idle key's entry to `recent`, and return it."""
+        entries = self._emptying if key in self._emptying else self._idle.get(hash(key) % _SHARDS)
+        if not entries or key not in entries:
             return None
-        record = self.recent[key] = records[key]
-        del records[key]
-        return record
+        entry = self.recent[key] = entries[key]
+        del entries[key]
+        return entry
 
     @property
     def is_sweeping(self) -> bool:
@@ -49,7 +49,7 @@ class Generations(Generic[R]):
         return len(self.recent) > _MOST_RECENT
 
     def begin_pass(self, idle_too: bool) -> None:
-        """Give `sweep` the recent records to look at. The pass before must be over."""
+        """Give `sweep` the recent entries to look at. The pass before must be over."""
         self._emptying, self.recent = self.recent, {}
         self._unswept = list(self._idle) if idle_too else []
 
@@ -61,10 +61,10 @@ class Generations(Generic[R]):
                 if not self.is_sweeping:
                     return
                 continue
-            key, record = self._emptying.popitem()
-            left: R | None = record  # in case the check is interrupted
+            key, entry = self._emptying.popitem()
+            left: R | None = entry  # in case the check is interrupted
             try:
-                left = what_is_left(record, now)
+                left = what_is_left(entry, now)
             finally:
                 if left is not None:
                     self._idle.setdefault(hash(key) % _SHARDS, {})[key] = left

@@ -16,14 +16,14 @@ from redis.retry import Retry
 
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
-from .driver import Call, RedisDriver
+from .driver import RedisDriver, ScriptArguments
 from .script import SCRIPT, SHA
 
 
 class _Sent:
     """Calls on their way. `replies` are set once they have been read."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[ScriptArguments]) -> None:
         self.calls = calls
         self.replies: list[Any] | None = None
 
@@ -46,7 +46,7 @@ class DirectDriver(RedisDriver):
         self._disconnect()  # In a child, redis-py leaves the parent's session as it is.
         self._begin_afresh()
 
-    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+    def call(self, calls: Sequence[ScriptArguments]) -> Callable[[], list[Any]]:
         # Client methods would cost more than the script does, and add nothing that is needed.
         try:
             if not self._unread and (self._is_stale or _has_been_closed(self._connection)):
@@ -89,7 +89,7 @@ class DirectDriver(RedisDriver):
         self._unread: deque[_Sent] = deque()
         self.give_up()
 
-    def _send(self, calls: Sequence[Call], with_script: bool) -> _Sent:
+    def _send(self, calls: Sequence[ScriptArguments], with_script: bool) -> _Sent:
         packed = [b"".join(map(_packed, calls[with_script:]))]
         if with_script:
             keys, arguments = calls[0]
@@ -136,7 +136,7 @@ class ClientDriver(RedisDriver):
         super().__init__(prefix, timeout, lease)
         self._client = client
 
-    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+    def call(self, calls: Sequence[ScriptArguments]) -> Callable[[], list[Any]]:
         return partial(self._run, calls)
 
     def reconnect(self) -> None:
@@ -148,10 +148,10 @@ class ClientDriver(RedisDriver):
     def close(self) -> None:
         pass
 
-    def _run(self, calls: Sequence[Call]) -> list[Any]:
+    def _run(self, calls: Sequence[ScriptArguments]) -> list[Any]:
         return self._on_server(self.client(), calls)
 
-    def _on_server(self, server: Any, calls: Sequence[Call]) -> list[Any]:
+    def _on_server(self, server: Any, calls: Sequence[ScriptArguments]) -> list[Any]:
         def together() -> list[Any]:
             with server.pipeline(transaction=False) as pipeline:
                 for keys, arguments in calls:
@@ -167,7 +167,7 @@ class ClientDriver(RedisDriver):
             for call, reply in zip(calls, replies, strict=True)
         ]
 
-    def _alone(self, client: Any, call: Call) -> Any:
+    def _alone(self, client: Any, call: ScriptArguments) -> Any:
         def evaluate() -> Any:
             keys, arguments = call
             reply = _reply(client.evalsha, SHA, len(keys), *keys, *arguments)
@@ -202,7 +202,7 @@ class ClusterDriver(ClientDriver):
     def reconnect(self) -> None:
         pass  # The client follows the cluster's own word on who is primary.
 
-    def _run(self, calls: Sequence[Call]) -> list[Any]:
+    def _run(self, calls: Sequence[ScriptArguments]) -> list[Any]:
         client = self.client()
         replies: dict[int, Any] = {}
         by_node: dict[Hashable, list[int]] = {}
@@ -256,7 +256,7 @@ class ClusterDriver(ClientDriver):
 _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an AskError.
 
 
-def _packed(call: Call) -> bytes:
+def _packed(call: ScriptArguments) -> bytes:
     """Return the command as RESP. Packing it through redis-py adds a fifth to a plain call."""
     keys, arguments = call
     fields = keys + arguments

@@ -1,4 +1,4 @@
-"""Running a batch of letters on Redis: one call of the script for each account, sent together."""
+"""Running a batch of requests on Redis: one call of the script for each account, sent together."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from urllib.parse import quote
 import redis
 from redis.exceptions import ClusterCrossSlotError, MovedError, ReadOnlyError, RedisClusterException
 
-from ..._model.operations import PAID, Refusal, Take
+from ..._model.operations import PAID, Acquire, Rejection
 from ..._system.clock import wall_micros
 from ..._system.process import raise_if_from_signal
 from ..._system.threads import Worker
-from ..letters import Driver, Letter, Outcomes
-from .wire import Request, answers_in, plain_request
+from ..requests import Driver, Request, Responses
+from .wire import ScriptCall, answers_in, plain_arguments
 
 # Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
 _KEY_LAYOUT = "v1"
-_ALERTS_TTL = 60_000  # milliseconds
+_NOTIFICATIONS_TTL = 60_000  # milliseconds
 _LISTING = 1000
 _A_CLUSTER = "the server is part of a cluster: use redis+cluster:// or a RedisCluster client"
 
-Call = tuple[tuple[bytes, ...], tuple[bytes, ...]]  # the keys and the arguments
+ScriptArguments = tuple[tuple[bytes, ...], tuple[bytes, ...]]  # the keys and the arguments
 
 
 class RedisDriver(Driver):
@@ -44,7 +44,7 @@ class RedisDriver(Driver):
         self._inboxes = f"{prefix}:alerts:"
         self._skew = 0
         self._undelivered: deque[list[str]] = deque(maxlen=10_000)
-        self._relay = Worker(self._deliver_alerts, "throttle-alerts")
+        self._relay = Worker(self._deliver_notifications, "throttle-alerts")
         self._head = b"%%d,%%d,%d,%b,%b" % (
             lease,
             json.dumps(self.may_repeat).encode(),
@@ -52,7 +52,7 @@ class RedisDriver(Driver):
         )
 
     @abstractmethod
-    def call(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+    def call(self, calls: Sequence[ScriptArguments]) -> Callable[[], list[Any]]:
         """Have the script run for each call. Return what waits for their replies or errors."""
 
     @abstractmethod
@@ -66,52 +66,54 @@ class RedisDriver(Driver):
     def id_of(self, name: str, digest: bytes) -> bytes:
         return b"%b{%b}" % (_stem(self._prefix, name), digest.hex().encode())
 
-    def send(self, batch: Sequence[Letter], sender: int, tries: int = 3) -> Callable[[], Outcomes]:
-        if len(batch) == 1 and not self.may_repeat and (take := batch[0].plain_take()):
-            return self._send_plain(batch[0], take, sender, tries)
-        outcomes: dict[Letter, Any] = {}
-        requests: dict[bytes, Request] = {}
+    def send(
+        self, batch: Sequence[Request], sender: int, tries: int = 3
+    ) -> Callable[[], Responses]:
+        if len(batch) == 1 and not self.may_repeat and (acquire := batch[0].plain_acquire()):
+            return self._send_plain(batch[0], acquire, sender, tries)
+        responses: dict[Request, Any] = {}
+        script_calls: dict[bytes, ScriptCall] = {}
         # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
-        is_split = all(len(letter.parts) == 1 for letter in batch)
-        for letter in batch:
-            group = letter.parts[0][0].id if is_split else b""
-            if group not in requests:
-                requests[group] = Request(self.lease, self._skew)
+        is_split = all(len(request.parts) == 1 for request in batch)
+        for request in batch:
+            group = request.parts[0][0].id if is_split else b""
+            if group not in script_calls:
+                script_calls[group] = ScriptCall(self.lease, self._skew)
             try:
-                requests[group].add(letter)
+                script_calls[group].add(request)
             except Exception as error:
                 raise_if_from_signal(error)
-                outcomes[letter] = error
-        sent = [each for each in requests.values() if each.letters]
+                responses[request] = error
+        sent = [each for each in script_calls.values() if each.requests]
         head = self._head % (self.owner, sender)
         calls = [(tuple(each.keys), (each.encode(head),)) for each in sent]
         replies = self.call(calls) if calls else list
 
-        def receive() -> Outcomes:
-            again: list[Letter] = []
-            for request, reply in zip(sent, replies(), strict=True):
+        def receive() -> Responses:
+            again: list[Request] = []
+            for script_call, reply in zip(sent, replies(), strict=True):
                 reply = (
                     self._explained(reply) if isinstance(reply, Exception) else json.loads(reply)
                 )
                 if isinstance(reply, int) and tries > 1:  # The server's clock is not as we thought.
                     self._skew = reply - wall_micros()
-                    again += request.letters
+                    again += script_call.requests
                 elif isinstance(reply, ReadOnlyError) and tries > 1:  # It has changed nothing.
-                    again += request.letters
+                    again += script_call.requests
                 elif isinstance(reply, list):
-                    found = request.read(self._open(reply, request))
-                    outcomes.update(zip(request.letters, found, strict=True))
+                    found = script_call.read(self._open(reply, script_call))
+                    responses.update(zip(script_call.requests, found, strict=True))
                 else:
                     too_slow = redis.TimeoutError("the server's time kept outrunning the calendar")
                     failure = too_slow if isinstance(reply, int) else reply
-                    outcomes.update(dict.fromkeys(request.letters, failure))
+                    responses.update(dict.fromkeys(script_call.requests, failure))
             if again:
-                outcomes.update(zip(again, self.send(again, sender, tries - 1)(), strict=True))
-            return [outcomes[letter] for letter in batch]
+                responses.update(zip(again, self.send(again, sender, tries - 1)(), strict=True))
+            return [responses[request] for request in batch]
 
         return receive
 
-    def collect_alerts(self) -> list[bytes]:
+    def collect_notifications(self) -> list[bytes]:
         found = self.client().spop(f"{self._inboxes}{self.owner}", _LISTING * 10)
         return [_as_bytes(key) for key in found or ()]
 
@@ -132,35 +134,40 @@ class RedisDriver(Driver):
         return not (is_refused or vars(error).get("was_unsent"))
 
     def _send_plain(
-        self, letter: Letter, take: Take, sender: int, tries: int
-    ) -> Callable[[], Outcomes]:
-        address, (frame, shortcut) = letter.parts[0][0], plain_request(take.charges)
+        self, request: Request, acquire: Acquire, sender: int, tries: int
+    ) -> Callable[[], Responses]:
+        address, (frame, shortcut) = request.parts[0][0], plain_arguments(acquire.charges)
         now = b"%d" % address.read_clock() if address.read_clock else b"false"
-        request = frame % (self._head % (self.owner, sender), letter.serial, now, take.rules_age)
-        arguments = (request, shortcut, now) if address.read_clock else (request, shortcut)
+        script_call = frame % (
+            self._head % (self.owner, sender),
+            request.serial,
+            now,
+            acquire.rules_age,
+        )
+        arguments = (script_call, shortcut, now) if address.read_clock else (script_call, shortcut)
         replies = self.call([((address.id,), arguments)])
 
-        def receive() -> Outcomes:
+        def receive() -> Responses:
             (reply,) = replies()
             if type(reply) is int:
-                return [(Refusal(reply, take.charges.items[0][0]) if reply else PAID,)]
+                return [(Rejection(reply, acquire.charges.items[0][0]) if reply else PAID,)]
             if isinstance(reply, Exception):
                 error = self._explained(reply)
                 goes_again = isinstance(error, ReadOnlyError) and tries > 1
-                return self.send([letter], sender, tries - 1)() if goes_again else [error]
-            return [answers_in(letter, self._open(json.loads(reply), None)[0])]
+                return self.send([request], sender, tries - 1)() if goes_again else [error]
+            return [answers_in(request, self._open(json.loads(reply), None)[0])]
 
         return receive
 
-    def _open(self, reply: list[Any], request: Request | None) -> list[Any]:
-        """Pass on the alerts in a reply, fold what it asks for, and return its outcomes."""
-        alerts, to_fold, *outcomes = reply
-        if alerts:
-            self._undelivered += alerts
+    def _open(self, reply: list[Any], script_call: ScriptCall | None) -> list[Any]:
+        """Pass on the notifications in a reply, fold what it asks for, and return its outcomes."""
+        notifications, to_fold, *responses = reply
+        if notifications:
+            self._undelivered += notifications
             self._relay.wake()
-        if to_fold and request:
-            request.publish(to_fold)
-        return outcomes
+        if to_fold and script_call:
+            script_call.publish(to_fold)
+        return responses
 
     def _explained(self, error: Exception) -> Exception:
         """Return a server's error, with the mend if it is one that is known."""
@@ -172,13 +179,13 @@ class RedisDriver(Driver):
             return redis.ResponseError(_A_CLUSTER)
         return error
 
-    def _deliver_alerts(self) -> None:
+    def _deliver_notifications(self) -> None:
         """Tell the processes whose inboxes the script could not reach."""
         while self._undelivered:
             inbox, key = self._undelivered.popleft()
             with suppress(*self.errors):
                 self.client().sadd(inbox, key)
-                self.client().pexpire(inbox, _ALERTS_TTL)
+                self.client().pexpire(inbox, _NOTIFICATIONS_TTL)
 
 
 @lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ def _read(*parts: str) -> str:
 
 SCRIPT = (
     _read("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket")
-    + _read("shortcut", "timers", "holds", "tickets")
+    + _read("shortcut", "timers", "holds", "remote_queue")
     + replay.SCRIPT
     + _read("usage", "account", "codec", "main")
 )

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ..._model.checks import Duration, check_text
 from ..._model.errors import LimiterRuleInvalidError
-from ..._model.pickles import publish
+from ..._model.pickles import pickle_under
 from ..._system.clock import real_seconds
-from ..letters import Driver
+from ..requests import Driver
 from ..shared import SharedStore
 
 if TYPE_CHECKING:
@@ -51,4 +51,4 @@ class RedisStore(SharedStore):
         return driver_for(self._target, self._prefix, timeout, lease)
 
 
-publish("throttle.stores", RedisStore)
+pickle_under("throttle.stores", RedisStore)

@@ -1,4 +1,4 @@
-"""Letters as the script's request, and its reply as answers. lua/main.lua has the frame."""
+"""Requests as the script's request, and its reply as answers. lua/main.lua has the frame."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from ..._model.operations import (
     PAID,
     PASSING_BY,
     UNTIL_RENEWED,
+    Acquire,
     Blocker,
-    Finish,
+    Grant,
+    Inspect,
     Learn,
-    Note,
     Operation,
     Pause,
-    Peek,
-    Receipt,
-    Refusal,
+    Rejection,
+    Release,
     Renew,
     Reset,
+    SetFields,
     Snapshot,
-    Take,
 )
 from ..._system.clock import wall_micros
-from ..letters import BadRecord, Letter
+from ..requests import CorruptAccount, Request
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
@@ -39,12 +39,12 @@ _MOST_BOUNDARIES = 100
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
 
 
-class Request:
+class ScriptCall:
     """One call of the script, being put together. `skew` is the server's time less ours."""
 
     def __init__(self, lease: int, skew: int) -> None:
         self.keys: dict[bytes, int] = {}
-        self.letters: list[Letter] = []
+        self.requests: list[Request] = []
         self._skew = skew
         self._lease = lease
         self._valid: int | None = None  # the server's time as expected, if a calendar relies on it
@@ -52,19 +52,19 @@ class Request:
         self._charges: dict[bytes, int] = {}
         self._encoded: list[bytes] = []
 
-    def add(self, letter: Letter) -> None:
-        """Add a letter. If its limiter's clock fails, it is left out."""
+    def add(self, request: Request) -> None:
+        """Add a request. If its limiter's clock fails, it is left out."""
         parts = []
-        for address, operation in letter.parts:
+        for address, operation in request.parts:
             if address.id not in self._times:
                 self._times[address.id] = address.read_clock() if address.read_clock else None
             now = self._times[address.id]
             number = self.keys.setdefault(address.id, len(self.keys) + 1)
             when = b"false" if now is None else b"%d" % now
             parts.append(b"[%d,%b,%b]" % (number, when, self._operation(operation, now)))
-        once = type(letter.parts[0][1]) is Finish and letter.must_not_repeat
-        self._encoded.append(b"[%d,%b,%b]" % (letter.serial, _BOOLS[once], b",".join(parts)))
-        self.letters.append(letter)
+        once = type(request.parts[0][1]) is Release and request.must_not_repeat
+        self._encoded.append(b"[%d,%b,%b]" % (request.serial, _BOOLS[once], b",".join(parts)))
+        self.requests.append(request)
 
     def encode(self, head: bytes) -> bytes:
         """Return the argument. `head` is its first five items."""
@@ -72,27 +72,27 @@ class Request:
         span = b"false" if valid is None else b"[%d,%d]" % (valid - margin, valid + margin)
         return b"[%b,%b,[%b],%b]" % (head, span, b",".join(self._charges), b",".join(self._encoded))
 
-    def read(self, outcomes: Sequence[Any]) -> list[Any]:
-        """Return the answers to each letter, or its error."""
-        return [*map(answers_in, self.letters, outcomes)]
+    def read(self, responses: Sequence[Any]) -> list[Any]:
+        """Return the answers to each request, or its error."""
+        return [*map(answers_in, self.requests, responses)]
 
     def publish(self, to_fold: Sequence[Any]) -> None:
         """Replay the logs that the script hands over, and have the results follow at once."""
-        addresses = {self.keys[to.id]: to for letter in self.letters for to, _ in letter.parts}
-        self.letters[-1].follow_ups = [
-            Letter([(addresses[key], replay.publication(*rest))]) for key, *rest in to_fold
+        addresses = {self.keys[to.id]: to for request in self.requests for to, _ in request.parts}
+        self.requests[-1].follow_ups = [
+            Request([(addresses[key], replay.publication(*rest))]) for key, *rest in to_fold
         ]
 
     def _operation(self, operation: Operation, now: int | None) -> bytes:
-        if type(operation) is Take:
-            return b'"take",' + self._take(operation, now)
-        if type(operation) is Peek:
-            return b'"peek",' + self._take(operation.take, now)
-        if type(operation) is Finish:
-            receipt = operation.receipt
+        if type(operation) is Acquire:
+            return b'"acquire",' + self._acquire(operation, now)
+        if type(operation) is Inspect:
+            return b'"inspect",' + self._acquire(operation.acquire, now)
+        if type(operation) is Release:
+            grant = operation.grant
             return _items(
-                "finish",
-                *(operation.call_id, receipt.stamp, receipt.epoch),
+                "release",
+                *(operation.call_id, grant.stamp, grant.epoch),
                 *(operation.ending, operation.slot_id),
                 [(self._rate(rate, now, 0), change) for rate, change in operation.changes],
                 replay.report_to_send(operation.learning) if operation.learning else False,
@@ -103,27 +103,33 @@ class Request:
             return _items("pause", _or_false(operation.length), operation.reason)
         if type(operation) is Reset:
             return _items("reset", operation.frees_slots)
-        if type(operation) is Note:
+        if type(operation) is SetFields:
             changes = {field: change or False for field, change in operation.changes.items()}
             wanted = dict.fromkeys(operation.wanted or (), True) or False
-            return _items("note", changes, wanted, operation.only_extends)
+            return _items("set_fields", changes, wanted, operation.only_extends)
         assert type(operation) is Learn
         return _items("learn", *operation.learning)
 
-    def _take(self, take: Take, now: int | None) -> bytes:
-        charges, standing = take.charges, take.standing
-        hold = self._lease if take.hold == UNTIL_RENEWED else take.hold
+    def _acquire(self, acquire: Acquire, now: int | None) -> bytes:
+        charges, position = acquire.charges, acquire.position
+        hold = self._lease if acquire.hold == UNTIL_RENEWED else acquire.hold
         wire = self.encoded(charges, now, hold) if charges.calendars else _encoded(charges)
         number = self._charges.setdefault(wire, len(self._charges) + 1)
-        numbers = number, take.call_id, take.hold, take.max_in_flight, _BOOLS[take.refundable]
-        if standing is PASSING_BY and not (take.rules_age or charges.learns):
+        numbers = (
+            number,
+            acquire.call_id,
+            acquire.hold,
+            acquire.max_in_flight,
+            _BOOLS[acquire.refundable],
+        )
+        if position is PASSING_BY and not (acquire.rules_age or charges.learns):
             return b"%d,%d,%d,%d,%b" % numbers  # The script has defaults for the rest.
-        question = replay.question_to_send(take.learning) if charges.learns else False
+        question = replay.question_to_send(acquire.learning) if charges.learns else False
         return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%d" % (
-            *(*numbers, _encode(question).encode(), take.rules_age),
-            *(standing.role, standing.priority, standing.waited),
-            _encode(standing.ahead).encode() if standing.ahead else b"false",
-            *(standing.slots_ahead, take.lane),
+            *(*numbers, _encode(question).encode(), acquire.rules_age),
+            *(position.role, position.priority, position.waited),
+            _encode(position.ahead).encode() if position.ahead else b"false",
+            *(position.slots_ahead, acquire.subqueue),
         )
 
     def encoded(self, charges: Charges, now: int | None, hold: int) -> bytes:
@@ -132,7 +138,7 @@ class Request:
             (amount, rule.unit, *[self._rate(rate, now, hold) for rate in rates if rate])
             for rule, *rates, amount in charges.items
         ]
-        learns = charges.learns and replay.first_gates()
+        learns = charges.learns and replay.first_limits()
         return _encode([charges.costs, charges.exempt, learns, items]).encode()
 
     def _rate(self, rate: Rate, now: int | None, hold: int) -> list[Any]:
@@ -147,18 +153,18 @@ class Request:
 @lru_cache(maxsize=256)
 def _encoded(charges: Charges) -> bytes:
     """Return charges that have no calendar, and so are the same at any time."""
-    return Request(0, 0).encoded(charges, None, 0)
+    return ScriptCall(0, 0).encoded(charges, None, 0)
 
 
 @lru_cache(maxsize=256)
-def plain_request(charges: Charges) -> tuple[bytes, bytes]:
-    """Return the arguments for a lone plain take. The first lacks the head, serial and time."""
+def plain_arguments(charges: Charges) -> tuple[bytes, bytes]:
+    """Return the arguments for a lone plain acquire. The first lacks the head, serial and time."""
     assert charges.sole
-    request = Request(0, 0)
-    request._take(Take(charges), None)
-    frame = b'[%%b,false,[%b],[%%d,false,[1,%%b,"take",1,0,0,0,false,false,%%d]]]'
-    rate_and_amount = _encode([*request._rate(charges.sole, None, 0), charges.amount]).encode()
-    return frame % next(iter(request._charges)).replace(b"%", b"%%"), rate_and_amount
+    script_call = ScriptCall(0, 0)
+    script_call._acquire(Acquire(charges), None)
+    frame = b'[%%b,false,[%b],[%%d,false,[1,%%b,"acquire",1,0,0,0,false,false,%%d]]]'
+    rate_and_amount = _encode([*script_call._rate(charges.sole, None, 0), charges.amount]).encode()
+    return frame % next(iter(script_call._charges)).replace(b"%", b"%%"), rate_and_amount
 
 
 @lru_cache(maxsize=256)
@@ -181,37 +187,37 @@ def _or_false(value: object) -> object:
     return False if value is None else value  # A null would be true to Lua.
 
 
-def answers_in(letter: Letter, outcome: list[Any] | str | None) -> Sequence[Any] | Exception:
-    """Return the answers to a letter, or its error."""
-    if isinstance(outcome, str):
-        return BadRecord.caused_by(ResponseError(outcome))
-    if outcome is None:
-        return letter.answers_to_a_repeat()
-    return [_answer(part[1], each) for part, each in zip(letter.parts, outcome, strict=True)]
+def answers_in(request: Request, response: list[Any] | str | None) -> Sequence[Any] | Exception:
+    """Return the answers to a request, or its error."""
+    if isinstance(response, str):
+        return CorruptAccount.caused_by(ResponseError(response))
+    if response is None:
+        return request.answers_to_a_repeat()
+    return [_answer(part[1], each) for part, each in zip(request.parts, response, strict=True)]
 
 
 def _answer(operation: Operation, answer: Any) -> Any:
-    if type(operation) is Take and answer:
+    if type(operation) is Acquire and answer:
         if answer == 1:
             return PAID
         if not answer[0]:
-            return _refusal(operation.charges, *answer[1:])
+            return _rejection(operation.charges, *answer[1:])
         _, stamp, epoch, cleared, *roles = answer
         paying = zip(operation.charges.items, roles, strict=True)
         payers: list[Any] = [item[role - 2] for item, role in paying]
-        return Receipt(payers, stamp, epoch, replay.clearance_in(cleared) if cleared else None)
-    if type(operation) is Peek:
-        refusal, usage, in_flight, paused_for, learned, meters, now = answer
-        refusal = _refusal(operation.take.charges, *refusal) if refusal else None
-        snapshot = Snapshot(refusal, usage, in_flight, paused_for, meters)
+        return Grant(payers, stamp, epoch, replay.clearance_in(cleared) if cleared else None)
+    if type(operation) is Inspect:
+        rejection, usage, in_flight, paused_for, learned, meters, now = answer
+        rejection = _rejection(operation.acquire.charges, *rejection) if rejection else None
+        snapshot = Snapshot(rejection, usage, in_flight, paused_for, meters)
         if learned:
             replay.add_report_in(learned, snapshot, operation, now)
         return snapshot
-    return answer or {} if type(operation) is Note else answer
+    return answer or {} if type(operation) is SetFields else answer
 
 
-def _refusal(charges: Charges, wait: int, blamed: int, blocker: int, *rest: Any) -> Refusal:
+def _rejection(charges: Charges, wait: int, blamed: int, blocker: int, *rest: Any) -> Rejection:
     rule = charges.items[blamed - 1][0] if blamed else None
-    refusal = Refusal(wait, rule, Blocker(blocker), *rest[:-1])
-    refusal.hint = rest[-1]
-    return refusal
+    rejection = Rejection(wait, rule, Blocker(blocker), *rest[:-1])
+    rejection.hint = rest[-1]
+    return rejection

@@ -1,4 +1,4 @@
-"""Running a batch of letters in one transaction, on any SQL database."""
+"""Running a batch of requests in one transaction, on any SQL database."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ..._ledger.account import take_together
-from ..._model.operations import PAID, Finish, Note, Peek, Take, Verdict, timers_named_by
+from ..._ledger.account import acquire_together
+from ..._model.operations import PAID, Acquire, Inspect, Release, Result, SetFields, timers_named_by
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
-from ..letters import MEMORY, Address, BadRecord, Driver, Letter, Outcomes
+from ..requests import MEMORY, Address, CorruptAccount, Driver, Request, Responses
 from .parts import NotRead, Parts
-from .rows import Rows, take_from_bare_meter
+from .rows import Rows, acquire_from_bare_meter
 from .transaction import StoredAccount, Transaction, Writes
 
 T = TypeVar("T")
@@ -69,10 +69,10 @@ class SqlDriver(Driver):
     def id_of(self, name: str, digest: bytes) -> bytes:
         return b"%b\0%b" % (name.encode(), digest)
 
-    def send(self, batch: Sequence[Letter], sender: int) -> Callable[[], Outcomes]:
+    def send(self, batch: Sequence[Request], sender: int) -> Callable[[], Responses]:
         return partial(self.transact, partial(self._run, batch, sender))
 
-    def collect_alerts(self) -> list[bytes]:
+    def collect_notifications(self) -> list[bytes]:
         statement = "SELECT account FROM {parts} WHERE kind = 'alert' AND number = ? LIMIT ?"
         values = (self.owner, _LISTING)
         ids = [row[0] for row in self.transact(lambda sql: sql.read(statement, values), False)]
@@ -98,44 +98,49 @@ class SqlDriver(Driver):
             yield [row[0][len(stem) :] for row in rows]
             values[0] = rows[-1][0]
 
-    def _run(self, batch: Sequence[Letter], sender: int, sql: Transaction) -> Outcomes:
-        addresses = {to.id: to for letter in batch for to, _ in letter.parts}
+    def _run(self, batch: Sequence[Request], sender: int, sql: Transaction) -> Responses:
+        addresses = {to.id: to for request in batch for to, _ in request.parts}
         found, store_time = sql.lock(list(addresses))
         times = {account_id: _time_of(to, store_time) for account_id, to in addresses.items()}
-        if found and len(batch) == 1 and (take := batch[0].plain_take()):
+        if found and len(batch) == 1 and (acquire := batch[0].plain_acquire()):
             to = batch[0].parts[0][0]
-            if verdict := self._take_plain(sql, found[0], take, _clock_of(to), times[to.id]):
-                return [(verdict,)]
+            if result := self._acquire_plain(sql, found[0], acquire, _clock_of(to), times[to.id]):
+                return [(result,)]
         return self._run_in_full(batch, sender, sql, {row[0]: row for row in found}, times)
 
-    def _take_plain(
-        self, sql: Transaction, stored: StoredAccount, take: Take, clock: str, now: int | Exception
-    ) -> Verdict:
+    def _acquire_plain(
+        self,
+        sql: Transaction,
+        stored: StoredAccount,
+        acquire: Acquire,
+        clock: str,
+        now: int | Exception,
+    ) -> Result:
         """Decide by the bare meter, or return None for the general path to."""
         if isinstance(now, Exception):
             return None
         try:
-            verdict = take_from_bare_meter(
-                self.parts(sql), stored, take.charges, clock, now, writes := Writes()
+            result = acquire_from_bare_meter(
+                self.parts(sql), stored, acquire.charges, clock, now, writes := Writes()
             )
         except (NotRead, *_DAMAGE) as error:
             raise_if_from_signal(error)
             return None
-        if verdict is PAID:
+        if result is PAID:
             self._commit(sql, writes, {clock: now})
-        return verdict
+        return result
 
     def _run_in_full(
         self,
-        batch: Sequence[Letter],
+        batch: Sequence[Request],
         sender: int,
         sql: Transaction,
         stored: dict[bytes, StoredAccount],
         times: dict[bytes, int | Exception],
-    ) -> Outcomes:
+    ) -> Responses:
         parts, wanted = self.parts(sql), {account_id: {sender} for account_id in times}
-        for letter in batch:
-            for address, operation in letter.parts:
+        for request in batch:
+            for address, operation in request.parts:
                 wanted[address.id].update(timers_named_by(operation))
 
         def open_account(to: Address) -> Opened:
@@ -143,40 +148,40 @@ class SqlDriver(Driver):
                 raise _BadClock from now
             rows = Rows(parts, to.id, stored.get(to.id), self.owner, self.lease, now, wanted[to.id])
             if rows.written_at is not None and now < rows.written_at:
-                rows.account.rewind(now)
+                rows.account.step_back(now)
             rows.account.advance(now)
             rows.account.drop_spent_meters(now)
             return Opened(rows, now, _clock_of(to))
 
         while (done := self._try_batch(batch, sender, open_account)) is None:
             parts.catch_up()
-        outcomes, writes, changed = done
+        responses, writes, changed = done
         self._stored += len(changed)
         self._commit(sql, writes, {each.clock: each.now for each in changed})
-        return outcomes
+        return responses
 
     def _try_batch(
-        self, batch: Sequence[Letter], sender: int, open_account: Callable[[Address], Opened]
-    ) -> tuple[Outcomes, Writes, list[Opened]] | None:
+        self, batch: Sequence[Request], sender: int, open_account: Callable[[Address], Opened]
+    ) -> tuple[Responses, Writes, list[Opened]] | None:
         """Work a batch out. If rows are lacking, find which others are too, and return None."""
         opened: dict[bytes, Opened] = {}
         lacking: set[bytes] = set()
-        outcomes: Outcomes = []
-        for letter in batch:
+        responses: Responses = []
+        for request in batch:
             try:
-                for to, _ in letter.parts:
+                for to, _ in request.parts:
                     if to.id not in opened and to.id not in lacking:
                         opened[to.id] = open_account(to)
-                if lacking.isdisjoint(to.id for to, _ in letter.parts):
-                    outcomes.append(
-                        _answer(letter, sender, [opened[to.id] for to, _ in letter.parts])
+                if lacking.isdisjoint(to.id for to, _ in request.parts):
+                    responses.append(
+                        _answer(request, sender, [opened[to.id] for to, _ in request.parts])
                     )
             except NotRead:
-                lacking.update(to.id for to, _ in letter.parts)
-            except _BadClock as error:  # A bad clock or row is the failure of one letter alone.
-                outcomes.append(error.__cause__)  # type: ignore[arg-type]
+                lacking.update(to.id for to, _ in request.parts)
+            except _BadClock as error:  # A bad clock or row is the failure of one request alone.
+                responses.append(error.__cause__)  # type: ignore[arg-type]
             except _DAMAGE as error:
-                outcomes.append(self._damaged(error))
+                responses.append(self._damaged(error))
         writes, changed = Writes(), []
         for account_id, each in opened.items():
             if each.rows.account.changed and account_id not in lacking:
@@ -185,11 +190,11 @@ class SqlDriver(Driver):
                     each.rows.save(each.clock, each.now, writes)
                 except NotRead:
                     lacking.add(account_id)
-        return None if lacking else (outcomes, writes, changed)
+        return None if lacking else (responses, writes, changed)
 
-    def _damaged(self, error: Exception) -> BadRecord:
+    def _damaged(self, error: Exception) -> CorruptAccount:
         raise_if_from_signal(error)
-        return BadRecord.caused_by(self.corrupt("a row is corrupt: delete it"))
+        return CorruptAccount.caused_by(self.corrupt("a row is corrupt: delete it"))
 
     def _commit(self, sql: Transaction, writes: Writes, clocks: dict[str, int]) -> None:
         """Make the changes, and now and then delete a few rows that have expired by `clocks`."""
@@ -216,32 +221,32 @@ def _time_of(address: Address, store_time: int) -> int | Exception:
         return error
 
 
-def _answer(letter: Letter, sender: int, levels: list[Opened]) -> Sequence[Any]:
-    first = letter.parts[0][1]
-    if type(first) not in (Peek, Note) and _is_repeat(
-        letter, sender, levels[0].rows, levels[0].now
+def _answer(request: Request, sender: int, levels: list[Opened]) -> Sequence[Any]:
+    first = request.parts[0][1]
+    if type(first) not in (Inspect, SetFields) and _is_repeat(
+        request, sender, levels[0].rows, levels[0].now
     ):
-        return letter.answers_to_a_repeat()
+        return request.answers_to_a_repeat()
     steps: list[Any] = [
         (rows.account, operation, now)
-        for (rows, now, _), (_, operation) in zip(levels, letter.parts, strict=True)
+        for (rows, now, _), (_, operation) in zip(levels, request.parts, strict=True)
     ]
-    if len(steps) > 1 and type(first) is Take:
-        return take_together(steps)
+    if len(steps) > 1 and type(first) is Acquire:
+        return acquire_together(steps)
     return [account.apply(operation, now) for account, operation, now in steps]
 
 
-def _is_repeat(letter: Letter, sender: int, rows: Rows, now: int) -> bool:
-    """Say whether the account has had this letter or a later one, and note it if it must."""
-    must_note = type(letter.parts[0][1]) is Finish and letter.must_not_repeat
+def _is_repeat(request: Request, sender: int, rows: Rows, now: int) -> bool:
+    """Say whether the account has had this request or a later one, and note it if it must."""
+    must_note = type(request.parts[0][1]) is Release and request.must_not_repeat
     if not (must_note or rows.has("sender")):
         return False
     senders = rows.timers("sender")
     senders.drop_ended(now)
     latest = senders.get(sender)
-    if latest and latest[3] >= letter.serial:
+    if latest and latest[3] >= request.serial:
         return True
     if must_note:
         senders.pop(sender)
-        senders.add((now + MEMORY, sender, now, letter.serial))
+        senders.add((now + MEMORY, sender, now, request.serial))
     return False

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..._model.checks import Duration
 from ..._model.errors import LimiterRuleInvalidError
-from ..._model.pickles import publish
+from ..._model.pickles import pickle_under
 from ..._system.clock import real_seconds
-from ..letters import Driver
+from ..requests import Driver
 from ..shared import SharedStore
 
 if TYPE_CHECKING:
@@ -56,4 +56,4 @@ class PostgresStore(SharedStore):
         return PostgresDriver(self._target, self._table, timeout, lease)
 
 
-publish("throttle.stores", PostgresStore)
+pickle_under("throttle.stores", PostgresStore)

@@ -1,4 +1,4 @@
-"""One account as rows: its own, and one for each timer, page of a log and alert."""
+"""One account as rows: its own, and one for each timer, page of a log and notification."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 from ..._ledger.account import Account
 from ..._ledger.codec import decode, decode_meter, encode, encode_meter
-from ..._ledger.tickets import Tickets
-from ..._ledger.usage import Host
+from ..._ledger.remote_queue import RemoteQueue
+from ..._ledger.usage import Environment
 from ..._model.charges import Charges
 from ..._model.checks import MAX_WAIT
-from ..._model.operations import PAID, Refusal, Verdict
+from ..._model.operations import PAID, Rejection, Result
 from .paged_log import PagedLogs
 from .parts import Parts
 from .row_timers import RowTimers
@@ -21,7 +21,7 @@ from .transaction import StoredAccount, Writes
 _OF_A_BARE_METER = {"meters", "at", "epoch"}
 
 
-class Rows(Host):
+class Rows(Environment):
     """One account within a transaction. `wanted` are the call ids that the batch may ask for."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Rows(Host):
         self._wanted = wanted
         self._summaries: dict[str, Any] = {}
         self._timers: dict[str, RowTimers] = {}
-        account.tickets = self._tickets = Tickets(owner)
+        account.remote_queue = self._remote_queue = RemoteQueue(owner)
         if stored:
             state = json.loads(stored[3])
             self.written_at, self._summaries = int(state["at"]), state.get("timers", {})
@@ -56,7 +56,7 @@ class Rows(Host):
             parts.expect(account_id, in_rows, wanted)  # Decoding may need them already.
             decode(state, account, self.logs, now)
             parts.expect(account_id, in_rows + self.logs.paged(), wanted)
-        self._owners_had = list(self._tickets.by_owner)
+        self._owners_had = list(self._remote_queue.by_owner)
 
     def timers(self, kind: str) -> RowTimers:
         if kind not in self._timers:
@@ -84,18 +84,18 @@ class Rows(Host):
         self.logs.save(writes)
         for timers in self._timers.values():
             timers.save(writes)
-        waiting = self._tickets.by_owner
+        waiting = self._remote_queue.by_owner
         for owner in self._owners_had:
             if owner not in waiting:
                 writes.delete_parts(self._id, "alert", owner, owner)
-        for owner in self._tickets.alerts:
+        for owner in self._remote_queue.notifications:
             if owner in waiting:
                 writes.put_part(self._id, "alert", owner, None, "")
 
 
-def take_from_bare_meter(
+def acquire_from_bare_meter(
     parts: Parts, stored: StoredAccount, charges: Charges, clock: str, now: int, writes: Writes
-) -> Verdict:
+) -> Result:
     """Decide a plain call if the account is its one meter and no more, or else return None."""
     state, logs = json.loads(stored[3]), PagedLogs(parts, stored[0])
     if not state.keys() <= _OF_A_BARE_METER or len(state["meters"]) != 1 or now < state["at"]:
@@ -104,7 +104,7 @@ def take_from_bare_meter(
     if meter.rate is not charges.sole:
         return None
     if not meter.take(meter.rate, now, charges.amount):
-        return Refusal(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+        return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
     expiry = min(meter.expiry(now), now + MAX_WAIT)
     state |= {"meters": [encode_meter(meter, logs)], "at": now}
     writes.put(stored[0], stored, clock, now, expiry, state)

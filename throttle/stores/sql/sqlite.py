@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from ..._model.checks import Duration
 from ..._model.errors import LimiterRuleInvalidError
-from ..._model.pickles import publish
+from ..._model.pickles import pickle_under
 from ..._system.clock import real_seconds
 from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
-from ..letters import Driver
+from ..requests import Driver
 from ..shared import SharedStore
 from .driver import Progress, SqlDriver
 from .sqlite_file import SQLiteTransaction, prepare
@@ -61,7 +61,7 @@ class SQLiteStore(SharedStore):
         return _SQLiteDriver(self._path, timeout, lease)
 
 
-publish("throttle.stores", SQLiteStore)
+pickle_under("throttle.stores", SQLiteStore)
 
 
 class _SQLiteDriver(SqlDriver):
@@ -84,7 +84,7 @@ class _SQLiteDriver(SqlDriver):
                         if writes:
                             connection.execute("BEGIN IMMEDIATE")
                         result = work(sql := SQLiteTransaction(connection))
-                        # Refusals commit nothing, so to others a run of them looks like a hang.
+                        # Rejections commit nothing, so to others a run of them looks like a hang.
                         if writes and (now := real_seconds()) > self._next_touch:
                             self._next_touch = now + self.timeout / 4
                             sql.touch()
@@ -100,12 +100,12 @@ class _SQLiteDriver(SqlDriver):
             time.sleep(_dice.uniform(backoff / 10, backoff))
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
-    def collect_alerts(self) -> list[bytes]:
-        alerts = super().collect_alerts()
+    def collect_notifications(self) -> list[bytes]:
+        notifications = super().collect_notifications()
         seen, self._openings_seen = self._openings_seen, self._file.replacements
         if seen != self._openings_seen:
             raise FileNotFoundError("the file was replaced, and this process's tickets with it")
-        return alerts
+        return notifications
 
     def may_have_run(self, error: Exception) -> bool:
         return False

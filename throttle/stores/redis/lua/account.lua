@@ -9,45 +9,45 @@ local function worse(first, second)
   return longer
 end
 
-local function fit(take, ahead, slots_ahead, looks_only)
-  local refusal, payers = fit_rules(take, ahead, looks_only)
+local function fit(acquire, ahead, slots_ahead, looks_only)
+  local rejection, payers = fit_rules(acquire, ahead, looks_only)
   local pause, taken = account.pause, count_of('slot')
   if pause then
-    refusal = worse({ pause.ends - now, 0, TIME, 0, 'pause', pause.reason or '', 0, 0 }, refusal)
+    rejection = worse({ pause.ends - now, 0, TIME, 0, 'pause', pause.reason or '', 0, 0 }, rejection)
   end
-  if take.max_in_flight > 0 and taken + slots_ahead >= take.max_in_flight then
+  if acquire.max_in_flight > 0 and taken + slots_ahead >= acquire.max_in_flight then
     local recheck = taken > 0 and max(1, use.timers.span('slot') - now) or 0
     local hint = min(floor(max(0, now - (account.slot_taken_at or account.at)) / SLOT_HINT), recheck)
-    refusal = worse(refusal, { 0, 0, SLOT, recheck, 'slots', '', 0, hint })
+    rejection = worse(rejection, { 0, 0, SLOT, recheck, 'slots', '', 0, hint })
   end
-  local learned = take.learns and not take.exempt and use.learning.refusal(take, ahead)
-  if learned and not (refusal and learned[CAUSE] == 'caution') then
-    refusal = worse(refusal, learned)
+  local learned = acquire.learns and not acquire.exempt and use.learning.rejection(acquire, ahead)
+  if learned and not (rejection and learned[CAUSE] == 'caution') then
+    rejection = worse(rejection, learned)
   end
-  return refusal, payers
+  return rejection, payers
 end
 
-local function judge(take, looks_only)
-  local refusal, payers = fit(take, NONE, 0, looks_only)
-  local better = account.tickets and take.role ~= SKIPS and use.tickets.ahead_of(take) or NONE
-  if refusal or not (better[1] or take.ahead) then return refusal, payers end
+local function judge(acquire, looks_only)
+  local rejection, payers = fit(acquire, NONE, 0, looks_only)
+  local better = account.tickets and acquire.role ~= SKIPS and use.remote_queue.ahead_of(acquire) or NONE
+  if rejection or not (better[1] or acquire.ahead) then return rejection, payers end
 
-  local ahead, slots, is_barred = {}, take.slots_ahead, false
-  for unit, cost in pairs(take.ahead or NONE) do ahead[unit] = cost end
-  for _, ticket in ipairs(better) do
-    for unit, cost in pairs(ticket.costs) do ahead[unit] = (ahead[unit] or 0) + cost end
-    slots, is_barred = slots + ticket.slots, is_barred or use.tickets.bars(ticket, take)
+  local ahead, slots, is_barred = {}, acquire.slots_ahead, false
+  for unit, cost in pairs(acquire.ahead or NONE) do ahead[unit] = cost end
+  for _, waiter in ipairs(better) do
+    for unit, cost in pairs(waiter.costs) do ahead[unit] = (ahead[unit] or 0) + cost end
+    slots, is_barred = slots + waiter.slots, is_barred or use.remote_queue.bars(waiter, acquire)
   end
-  refusal, payers = fit(take, ahead, slots, looks_only)
-  if not refusal and not is_barred then return false, payers end
+  rejection, payers = fit(acquire, ahead, slots, looks_only)
+  if not rejection and not is_barred then return false, payers end
   local recheck = 0
   if better[1] and not looks_only then
-    use.tickets.alert(better)
+    use.remote_queue.notify(better)
     recheck = MAX_WAIT
-    for _, ticket in ipairs(better) do recheck = min(recheck, ticket.expires - now) end
+    for _, waiter in ipairs(better) do recheck = min(recheck, waiter.expires - now) end
   end
-  refusal = refusal or NONE
-  return { refusal[WAIT] or 0, refusal[BLAMED] or 0, LINE, recheck, 'line', '', refusal[LANE] or 0, 0 }
+  rejection = rejection or NONE
+  return { rejection[WAIT] or 0, rejection[BLAMED] or 0, QUEUE, recheck, 'line', '', rejection[SUBQUEUE] or 0, 0 }
 end
 
 local function advance()
@@ -66,59 +66,59 @@ local function advance()
   end
   if not account.held and not next(account.meters) then account.epoch, account.counted = nil, nil end
   if account.pause and account.pause.ends <= now then account.pause = nil end
-  if account.tickets then use.tickets.expire() end
+  if account.tickets then use.remote_queue.expire() end
 end
 
-local function refuse(take, refusal)
-  if take.role == JOINS or take.role == LEADS then
-    use.tickets.leave(take, refusal)
+local function reject(acquire, rejection)
+  if acquire.role == JOINS or acquire.role == LEADS then
+    use.remote_queue.leave(acquire, rejection)
     hash.is_changed = true
   end
-  return { 0, unpack(refusal) }
+  return { 0, unpack(rejection) }
 end
 
-local function step_aside(take)
-  if account.tickets then use.tickets.step_aside(take) end
+local function step_aside(acquire)
+  if account.tickets then use.remote_queue.step_aside(acquire) end
 end
 
-local function admit(take, payers)
+local function admit(acquire, payers)
   hash.is_changed = true
-  step_aside(take)
-  local id, stamp, amounts, cleared = take.call_id, now, nil, nil
-  for rule, item in ipairs(take.items) do
+  step_aside(acquire)
+  local id, stamp, amounts, cleared = acquire.call_id, now, nil, nil
+  for rule, item in ipairs(acquire.items) do
     local amount, rate = item[1], item[payers[rule]]
-    if amount > 0 and take.hold ~= 0 then
+    if amount > 0 and acquire.hold ~= 0 then
       use.holds.track(rate)
       amounts = amounts or {}
       amounts[rate[ID]] = amount
     elseif amount > 0 then
-      charge(rate, now, amount, take.refundable)
+      charge(rate, now, amount, acquire.refundable)
     end
   end
-  if account.counted and take.items[1] then use.counting.charge_others(take) end
-  if take.learns and not take.exempt then cleared = use.learning.depart(take) end
+  if account.counted and acquire.items[1] then use.counting.charge_others(acquire) end
+  if acquire.learns and not acquire.exempt then cleared = use.learning.depart(acquire) end
   if id == 0 then return 1 end
   if amounts then
-    stamp = now + (take.hold < 0 and lease or take.hold)
+    stamp = now + (acquire.hold < 0 and lease or acquire.hold)
     use.holds.add(id, now, stamp, { true, amounts })
   end
-  if take.max_in_flight > 0 then
+  if acquire.max_in_flight > 0 then
     use.timers.add('slot', id, now, now + lease, false)
     account.slot_taken_at = now
   end
-  if take.refundable then account.epoch = account.epoch or id end
+  if acquire.refundable then account.epoch = account.epoch or id end
   return { 1, stamp, account.epoch or 0, cleared or false, unpack(payers) }
 end
 
-local function rewind()
-  for _, meter in pairs(account.meters) do use[meter.rate[ALGORITHM]].rewind(meter) end
-  for kind in pairs(account.timers or NONE) do use.timers.rewind(kind) end
+local function step_back()
+  for _, meter in pairs(account.meters) do use[meter.rate[ALGORITHM]].step_back(meter) end
+  for kind in pairs(account.timers or NONE) do use.timers.step_back(kind) end
   local pause = account.pause
   if pause and pause.since > now then
     pause.since, pause.ends = now, now + pause.ends - pause.since
   end
-  if account.tickets then use.tickets.alert(account.tickets) end
-  if account.timers then use.learning.rewind() end
+  if account.tickets then use.remote_queue.notify(account.tickets) end
+  if account.timers then use.learning.step_back() end
   account.epoch, account.tickets, hash.is_changed = nil, nil, true
 end
 
@@ -130,7 +130,7 @@ local function expiry()
   for kind in pairs(account.timers or NONE) do
     latest = max(latest, select(3, use.timers.span(kind)))
   end
-  for _, ticket in ipairs(account.tickets or NONE) do latest = max(latest, ticket.expires) end
+  for _, waiter in ipairs(account.tickets or NONE) do latest = max(latest, waiter.expires) end
   for _, note in pairs(account.notes or NONE) do latest = max(latest, note[2]) end
   for id, held in pairs(count_of('hold') > 0 and account.held or NONE) do
     local rate, meter = held.rate, account.meters[id]
@@ -145,16 +145,16 @@ local function expiry()
   return latest
 end
 
--- The operations other than take. Each returns its answer.
+-- The operations other than acquire. Each returns its answer.
 function builders.operations()
   local operations = {}
 
   local function tell_of_change()
     hash.is_changed = true
-    if account.tickets then use.tickets.alert(account.tickets) end
+    if account.tickets then use.remote_queue.notify(account.tickets) end
   end
 
-  function operations.finish(id, stamp, epoch, ending, slot_id, changes, report)
+  function operations.release(id, stamp, epoch, ending, slot_id, changes, report)
     local had_slot = slot_id > 0 and use.timers.pop('slot', slot_id) and true or false
     local hold = account.held and use.timers.get('hold', id)
     local about = hold and hold[ABOUT]
@@ -184,8 +184,8 @@ function builders.operations()
       use.holds.count(about, 1)
       use.timers.update('hold', hold)
     end
-    if report then use.learning.hear(report) end
-    if account.tickets then use.tickets.withdraw(id) end
+    if report then use.learning.observe(report) end
+    if account.tickets then use.remote_queue.withdraw(id) end
     tell_of_change()
     return { stamp, had_slot }
   end
@@ -203,27 +203,27 @@ function builders.operations()
     return ends
   end
 
-  function operations.peek(take)
+  function operations.inspect(acquire)
     local usage = {}
-    for rule, item in ipairs(take.items) do
+    for rule, item in ipairs(acquire.items) do
       local remaining, reset_after = 0, 0
       for role = 3, #item do
         local rate = item[role]
-        local meter, held = meter_for(rate, take, true), account.held and account.held[rate[ID]]
+        local meter, held = meter_for(rate, acquire, true), account.held and account.held[rate[ID]]
         local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0)
           + (held and held.total or 0)
         remaining = remaining + max(0, rate[SIZE] - used)
-        reset_after = max(reset_after, (wait_for(rate, take, rate[SIZE], 0, true)))
+        reset_after = max(reset_after, (wait_for(rate, acquire, rate[SIZE], 0, true)))
       end
       usage[rule] = { remaining, reset_after }
     end
     local paused_for = account.pause and account.pause.ends - now or 0
-    local learned, meters = account.timers and use.learning.report(take) or {}, {}
-    for id, meter in pairs(take.items[1] and NONE or account.meters) do
+    local learned, meters = account.timers and use.learning.report(acquire) or {}, {}
+    for id, meter in pairs(acquire.items[1] and NONE or account.meters) do
       local rate = meter.rate
       table.insert(meters, { id, rate[COUNT], rate[SIZE], use[rate[ALGORITHM]].used(meter, now) })
     end
-    return { judge(take, true), usage, count_of('slot'), paused_for, learned, meters, now }
+    return { judge(acquire, true), usage, count_of('slot'), paused_for, learned, meters, now }
   end
 
   function operations.pause(length, reason)
@@ -249,7 +249,7 @@ function builders.operations()
     if use.learning.publish(...) then tell_of_change() end
   end
 
-  function operations.note(changes, wanted, only_extends)
+  function operations.set_fields(changes, wanted, only_extends)
     local notes, found = account.notes or {}, {}
     for field, change in pairs(changes) do
       if not (only_extends and notes[field] and now + change[2] < notes[field][2]) then

@@ -30,7 +30,7 @@ local function load()
       error('the key has a newer format: upgrade throttle')
     end
   end
-  if now < account.at then rewind() end
+  if now < account.at then step_back() end
   advance()
   if account.learner then -- from before there were scopes
     pcall(use.learning.inherit, account.learner)

@@ -51,10 +51,10 @@ end
 local ID, ALGORITHM, WINDOW, COUNT, SIZE, BOUNDARIES = 1, 2, 3, 4, 5, 6
 
 local MAX_WAIT = 36500 * 86400 * 1e6
-local TIME, RUNNING_CALLS, SLOT, LINE = 0, 1, 2, 3
+local TIME, RUNNING_CALLS, SLOT, QUEUE = 0, 1, 2, 3
 local PASSES_BY, JOINS, LEADS, SKIPS = 0, 1, 2, 3
 
--- A refusal is {wait, the number of the rule to blame, blocker, recheck, cause, name, lane, hint}.
-local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, LANE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
+-- A rejection is {wait, the number of the rule to blame, blocker, recheck, cause, name, subqueue, hint}.
+local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, SUBQUEUE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
 local RUNNING, RETURNED, CANCELLED = 0, 1, 3
 

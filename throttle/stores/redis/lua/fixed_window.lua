@@ -38,7 +38,7 @@ function builders.fixed_window()
     return meter.closes
   end
 
-  function fixed.rewind(meter)
+  function fixed.step_back(meter)
     if meter.opened > now then
       meter.opened, meter.closes = now, now + meter.closes - meter.opened
     end

@@ -1,22 +1,22 @@
--- Runs letters on the accounts in KEYS. ARGV[1] is JSON:
+-- Runs requests on the accounts in KEYS. ARGV[1] is JSON:
 --
---   [owner, sender, lease, whether the client may send this twice, the stem of alerts' keys,
---    the server times between which the calendars hold or false, the distinct charges, letter...]
+--   [owner, sender, lease, whether the client may send this twice, the stem of notifications' keys,
+--    the server times between which the calendars hold or false, the distinct charges, request...]
 --
--- A letter is [serial, whether it must not repeat, part...], and a part is [the key's number, its
+-- A request is [serial, whether it must not repeat, part...], and a part is [the key's number, its
 -- time or false for the server's, the operation, its arguments...]. wire.py has the rest.
 --
--- The reply is JSON: [alerts that the client must deliver, the logs that it is to replay as [the
--- key's number, the log's, the log], each letter's outcome...]. An outcome is
+-- The reply is JSON: [notifications that the client must deliver, the logs that it is to replay as [the
+-- key's number, the log's, the log], each request's response...]. A response is
 -- a list of answers, null for a repeat, or an error's text. If the calendars do not hold, nothing
 -- is done, and the reply is the server's time.
 
 local MEMORY = 120e6 -- longer than redis-py's ten retries take
-local ALERTS_TTL = 60000
+local NOTIFICATIONS_TTL = 60000
 
-local request = cjson.decode(ARGV[1])
-local sender, may_repeat, valid, all_charges = request[2], request[4], request[6], request[7]
-owner, lease = request[1], request[3]
+local call = cjson.decode(ARGV[1])
+local sender, may_repeat, valid, all_charges = call[2], call[4], call[6], call[7]
+owner, lease = call[1], call[3]
 
 if valid and (server_time < valid[1] or server_time >= valid[2]) then
   return to_json(server_time)
@@ -36,7 +36,7 @@ local function open(part)
   hash.account, hashes[part[1]] = account, hash
 end
 
-local function take_in(part)
+local function acquire_in(part)
   local charges = all_charges[part[4]]
   return {
     costs = charges[1],
@@ -54,55 +54,55 @@ local function take_in(part)
     waited = part[13] or 0,
     ahead = part[14],
     slots_ahead = part[15] or 0,
-    lane = part[16] or 0,
+    subqueue = part[16] or 0,
   }
 end
 
--- A batch's receipts are mostly the same, and writing a number is slow.
-local last_receipt, last_json = NONE, nil
-local function verdict_json(verdict)
-  if type(verdict) ~= 'table' then return verdict and '1' or 'null' end
-  for at = 1, max(#verdict, #last_receipt) do
-    if verdict[at] ~= last_receipt[at] then
-      last_receipt, last_json = verdict, to_json(verdict)
+-- A batch's grants are mostly the same, and writing a number is slow.
+local last_grant, last_json = NONE, nil
+local function result_json(result)
+  if type(result) ~= 'table' then return result and '1' or 'null' end
+  for at = 1, max(#result, #last_grant) do
+    if result[at] ~= last_grant[at] then
+      last_grant, last_json = result, to_json(result)
       break
     end
   end
   return last_json
 end
 
-local function take_together(letter)
-  local takes, stop, answers = {}, nil, {}
-  for at = 3, #letter do
-    open(letter[at])
-    local take = take_in(letter[at])
-    take.refusal, take.payers = judge(take)
-    takes[at], stop = take, stop or (take.refusal and take)
+local function acquire_together(request)
+  local acquires, stop, answers = {}, nil, {}
+  for at = 3, #request do
+    open(request[at])
+    local acquire = acquire_in(request[at])
+    acquire.rejection, acquire.payers = judge(acquire)
+    acquires[at], stop = acquire, stop or (acquire.rejection and acquire)
   end
-  for at = 3, #letter do
-    open(letter[at])
-    local take, answer = takes[at], nil
+  for at = 3, #request do
+    open(request[at])
+    local acquire, answer = acquires[at], nil
     if not stop then
-      answer = admit(take, take.payers)
-    elseif take == stop then
-      answer = refuse(take, take.refusal)
+      answer = admit(acquire, acquire.payers)
+    elseif acquire == stop then
+      answer = reject(acquire, acquire.rejection)
     else
-      step_aside(take)
-      answer = take.refusal and { 0, unpack(take.refusal) } or nil
+      step_aside(acquire)
+      answer = acquire.rejection and { 0, unpack(acquire.rejection) } or nil
     end
-    answers[at - 2] = verdict_json(answer)
+    answers[at - 2] = result_json(answer)
   end
   return answers
 end
 
-local function answers_to(letter)
-  local name, answers = letter[3][3], {}
-  if name == 'take' then return take_together(letter) end
-  for at = 3, #letter do
-    local part = letter[at]
+local function answers_to(request)
+  local name, answers = request[3][3], {}
+  if name == 'acquire' then return acquire_together(request) end
+  for at = 3, #request do
+    local part = request[at]
     open(part)
-    if name == 'peek' then
-      answers[at - 2] = to_json(use.operations.peek(take_in(part)))
+    if name == 'inspect' then
+      answers[at - 2] = to_json(use.operations.inspect(acquire_in(part)))
     else
       answers[at - 2] = to_json(use.operations[name](unpack(part, 4)))
     end
@@ -110,26 +110,26 @@ local function answers_to(letter)
   return answers
 end
 
--- A sender's timer is about {its latest serial, outcomes by serial in case they are asked again}.
-local function outcome_of(letter)
-  open(letter[3])
-  local first, serial = hash, letter[1]
-  local is_peek = letter[3][3] == 'peek' or letter[3][3] == 'note'
-  local known = account.timers and not is_peek and use.timers.get('sender', sender)
+-- A sender's timer is about {its latest serial, responses by serial in case they are asked again}.
+local function response_to(request)
+  open(request[3])
+  local first, serial = hash, request[1]
+  local is_query = request[3][3] == 'inspect' or request[3][3] == 'set_fields'
+  local known = account.timers and not is_query and use.timers.get('sender', sender)
   if known and known[ABOUT][1] >= serial then return known[ABOUT][2][tostring(serial)] or 'null' end
-  local outcome = '[' .. table.concat(answers_to(letter), ',') .. ']'
-  if letter[2] or (may_repeat and not is_peek) then
+  local response = '[' .. table.concat(answers_to(request), ',') .. ']'
+  if request[2] or (may_repeat and not is_query) then
     first.note = first.note or { 0, {} }
-    first.note[1], first.note[2][tostring(serial)] = serial, may_repeat and outcome or nil
+    first.note[1], first.note[2][tostring(serial)] = serial, may_repeat and response or nil
   end
-  return outcome
+  return response
 end
 
 local reply, undelivered, to_fold = { false, false }, {}, {}
-for at = 8, #request do
-  local succeeded, outcome = pcall(outcome_of, request[at])
-  reply[at - 5] = succeeded and outcome
-    or cjson.encode(type(outcome) == 'table' and outcome.err or outcome)
+for at = 8, #call do
+  local succeeded, response = pcall(response_to, call[at])
+  reply[at - 5] = succeeded and response
+    or cjson.encode(type(response) == 'table' and response.err or response)
 end
 
 for key, each in pairs(hashes) do
@@ -141,11 +141,11 @@ for key, each in pairs(hashes) do
       use.timers.add('sender', sender, now, now + MEMORY, hash.note)
     end
     store(expiry())
-    for _, alerted in ipairs(hash.alerts or NONE) do
+    for _, notified in ipairs(hash.notifications or NONE) do
       -- On a cluster that key may be on another node.
-      local inbox = string.format('%s%.0f', request[5], alerted)
+      local inbox = string.format('%s%.0f', call[5], notified)
       if type(redis.pcall('SADD', inbox, hash.key)) == 'number' then
-        redis.call('PEXPIRE', inbox, ALERTS_TTL)
+        redis.call('PEXPIRE', inbox, NOTIFICATIONS_TTL)
       else
         table.insert(undelivered, { inbox, hash.key })
       end

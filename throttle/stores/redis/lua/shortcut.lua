@@ -1,5 +1,5 @@
 -- A lone call with no end, on an account that is one bare meter, needs none of what follows this
--- file, and is spared the cost of defining it. Its request has more arguments: ARGV[2] is the
+-- file, and is spared the cost of defining it. Its call has more arguments: ARGV[2] is the
 -- rate with the amount added at its end, and ARGV[3] the time, unless that is the server's.
 -- The reply is the wait.
 

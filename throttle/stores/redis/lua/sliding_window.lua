@@ -116,7 +116,7 @@ function builders.sliding_window()
     return entry_at(meter, end_of(meter) - 1) + meter.rate[WINDOW]
   end
 
-  function sliding.rewind(meter)
+  function sliding.step_back(meter)
     for entry = first_above(meter, now, meter.head, entry_at), end_of(meter) - 1 do
       local _, total, lift = entry_at(meter, entry)
       put_entry(meter, entry, now, total, lift)

@@ -104,7 +104,7 @@ function builders.timers()
     if account.timers then account.timers[kind] = nil end
   end
 
-  function timers.rewind(kind)
+  function timers.step_back(kind)
     for timer in timers.in_order(kind) do
       if timer[SINCE] > now then
         timer[SINCE], timer[ENDS] = now, now + timer[ENDS] - timer[SINCE]

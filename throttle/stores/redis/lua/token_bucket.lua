@@ -91,7 +91,7 @@ function builders.token_bucket()
     return meter.stamp + time_to_repay(meter.tokens, meter.part, meter.rate)
   end
 
-  function bucket.rewind(meter)
+  function bucket.step_back(meter)
     meter.stamp, meter.marks = min(meter.stamp, now), {}
   end
 

@@ -1,5 +1,5 @@
 -- An account has `meters` by rate id and, when in use: `timers`, `held`, `counted`, `pause`,
--- `epoch`, `tickets`, `slot_taken_at` and `notes`. A take's `items` are
+-- `epoch`, `tickets` (the remote queue), `slot_taken_at` and `notes`. An acquire's `items` are
 -- {amount, unit, main rate, burst rate if any}.
 
 local function charged(meter, rate, at, amount)
@@ -97,9 +97,9 @@ function builders.counting()
     return not (known[rate[ID]] or is_burst(rate[ID])) and inherited(rate, known) or nil
   end
 
-  function counting.follow_rules(take)
-    local known, counted, new, count = known_rates(), {}, {}, #take.items
-    for _, item in ipairs(take.items) do
+  function counting.follow_rules(acquire)
+    local known, counted, new, count = known_rates(), {}, {}, #acquire.items
+    for _, item in ipairs(acquire.items) do
       local rate = item[3]
       local old = known[rate[ID]]
       counted[rate[ID]] = { rate, 0 }
@@ -120,10 +120,10 @@ function builders.counting()
     account.counted = count > 1 and counted or nil
   end
 
-  function counting.charge_others(take)
+  function counting.charge_others(acquire)
     for id, each in pairs(account.counted) do
-      local cost = each[2] > 0 and take.costs[unit_of(id)] or 0
-      if cost > 0 then charge(each[1], now, cost, take.refundable) end
+      local cost = each[2] > 0 and acquire.costs[unit_of(id)] or 0
+      if cost > 0 then charge(each[1], now, cost, acquire.refundable) end
     end
   end
 
@@ -149,22 +149,22 @@ local function has_only(id)
   return not account.counted
 end
 
-local function meter_for(rate, take, looks_only)
+local function meter_for(rate, acquire, looks_only)
   local meter = account.meters[rate[ID]]
   if looks_only and not meter then return use.counting.preview(rate) end
   if not (meter and meter.marks) or meter.rate[COUNT] == rate[COUNT] then return meter end
-  local since = now - take.rules_age
+  local since = now - acquire.rules_age
   meter = charged(copy_of(meter), rate, since >= meter.stamp and since or now, 0)
   if not looks_only then account.meters[rate[ID]], hash.is_changed = meter, true end
   return meter
 end
 
-local function wait_for(rate, take, amount, others, looks_only)
+local function wait_for(rate, acquire, amount, others, looks_only)
   if amount > rate[SIZE] then return MAX_WAIT, TIME end
   if amount + others > rate[SIZE] then
-    return wait_for(rate, take, rate[SIZE], 0, looks_only), LINE
+    return wait_for(rate, acquire, rate[SIZE], 0, looks_only), QUEUE
   end
-  local algorithm, meter = use[rate[ALGORITHM]], meter_for(rate, take, looks_only)
+  local algorithm, meter = use[rate[ALGORITHM]], meter_for(rate, acquire, looks_only)
   local held = account.held and account.held[rate[ID]]
   local need, at = amount + others + (held and held.total or 0), now
   if need <= rate[SIZE] then
@@ -189,19 +189,19 @@ local function wait_for(rate, take, amount, others, looks_only)
   return wait, held.running > 0 and RUNNING_CALLS or TIME
 end
 
--- Returns a refusal or false, and which of each item's rates would pay.
-local function fit_rules(take, ahead, looks_only)
-  local longest, blamed, worst, payers, first = 0, 0, TIME, {}, take.items[1]
-  if first and not (looks_only or take.exempt) and (take.items[2] or not has_only(first[3][ID])) then
-    use.counting.follow_rules(take)
+-- Returns a rejection or false, and which of each item's rates would pay.
+local function fit_rules(acquire, ahead, looks_only)
+  local longest, blamed, worst, payers, first = 0, 0, TIME, {}, acquire.items[1]
+  if first and not (looks_only or acquire.exempt) and (acquire.items[2] or not has_only(first[3][ID])) then
+    use.counting.follow_rules(acquire)
   end
-  for rule, item in ipairs(take.items) do
+  for rule, item in ipairs(acquire.items) do
     local amount, others, wait, blocker = item[1], ahead[item[2]] or 0, 0, TIME
     payers[rule] = 3
-    if not take.exempt then
-      wait, blocker = wait_for(item[3], take, amount, others, looks_only)
+    if not acquire.exempt then
+      wait, blocker = wait_for(item[3], acquire, amount, others, looks_only)
       if item[4] and amount > 0 and (wait > 0 or blocker > 0) then
-        local burst_wait, burst_blocker = wait_for(item[4], take, amount, others, looks_only)
+        local burst_wait, burst_blocker = wait_for(item[4], acquire, amount, others, looks_only)
         if burst_wait < wait or (burst_wait == wait and burst_blocker < blocker) then
           wait, blocker, payers[rule] = burst_wait, burst_blocker, 4
         end

@@ -13,15 +13,15 @@ from .._model.checks import SECOND
 from .._model.errors import ThrottleError
 from .._model.operations import (
     PASSING_BY,
+    Acquire,
     Blocker,
     Ending,
-    Finish,
+    Grant,
     Operation,
     Pause,
-    Receipt,
-    Refusal,
+    Rejection,
+    Release,
     Renew,
-    Take,
     undoing,
 )
 from .._system.clock import real_seconds
@@ -29,10 +29,10 @@ from .._system.process import random_id
 from .._system.sleepers import Sleeper
 from .._system.threads import Errands
 
-MEMORY = 120 * SECOND  # for which an account knows the letters that it must not run twice
+MEMORY = 120 * SECOND  # for which an account knows the requests that it must not run twice
 _SURELY_KNOWN = 0.8  # of that, which leaves time for a repeat to arrive
 
-Outcomes = list[Sequence[Any] | Exception]  # for each letter: its answers, or its own failure
+Responses = list[Sequence[Any] | Exception]  # for each request: its answers, or its own failure
 
 
 class Address(NamedTuple):
@@ -43,35 +43,35 @@ class Address(NamedTuple):
     read_clock: Callable[[], int] | None
 
 
-class BadRecord(ThrottleError):
+class CorruptAccount(ThrottleError):
     """One account cannot be read. The store itself is well."""
 
     @classmethod
-    def caused_by(cls, error: Exception) -> BadRecord:
+    def caused_by(cls, error: Exception) -> CorruptAccount:
         """Return one with the driver's own kind of `error` as its cause."""
         failure = cls()
         failure.__cause__ = error
         return failure
 
 
-class Letter:
+class Request:
     """Operations that the store runs in one step, and their answers.
 
-    A letter gets its `serial` when it first leaves, and keeps it. An account that has run a
-    letter which `must_not_repeat` ignores any from the same outbox with that serial or a lower
-    one. That disposes of both a second copy and a take that arrives after its cancellation.
+    A request gets its `serial` when it first leaves, and keeps it. An account that has run a
+    request which `must_not_repeat` ignores any from the same batcher with that serial or a lower
+    one. That disposes of both a second copy and an acquire that arrives after its cancellation.
     """
 
-    # Most letters leave most of these as they are, and so need not set them.
+    # Most requests leave most of these as they are, and so need not set them.
     serial = 0
     answers: Sequence[Any] = ()
     error: Exception | None = None
     is_done = is_abandoned = False
     sleeper: Sleeper | None = None
-    carrier = 0  # the thread of its own caller, if that carries it
+    sender = 0  # the thread of its own caller, if that carries it
     on_answer: Callable[[Sequence[Any]], None] | None = None  # runs before its caller is woken
-    follow_ups: Sequence[Letter] = ()  # that the driver has made of its answers
-    _doubted = 0.0
+    follow_ups: Sequence[Request] = ()  # that the driver has made of its answers
+    _in_doubt_since = 0.0
 
     def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
         self.parts = parts
@@ -80,7 +80,7 @@ class Letter:
     @property
     def must_not_repeat(self) -> bool:
         return any(
-            type(each) is Finish
+            type(each) is Release
             and (each.changes or each.learning or each.ending == Ending.CANCELLED)
             for _, each in self.parts
         )
@@ -90,31 +90,31 @@ class Letter:
         """Whether it is to be kept and sent again if it fails."""
         first = self.parts[0][1]
         return (
-            isinstance(first, Finish)
+            isinstance(first, Release)
             or (isinstance(first, Pause) and first.length is not None)
             or (isinstance(first, Renew) and not first.is_routine)
         )
 
-    def plain_take(self) -> Take | None:
-        """Return its operation, if that is one take that a bare meter could decide."""
-        take = self.parts[0][1]
-        if type(take) is not Take or take.call_id or len(self.parts) > 1:
+    def plain_acquire(self) -> Acquire | None:
+        """Return its operation, if that is one acquire that a bare meter could decide."""
+        acquire = self.parts[0][1]
+        if type(acquire) is not Acquire or acquire.call_id or len(self.parts) > 1:
             return None
-        return take if take.charges.sole and take.standing is PASSING_BY else None
+        return acquire if acquire.charges.sole and acquire.position is PASSING_BY else None
 
-    def doubt(self) -> None:
+    def mark_in_doubt(self) -> None:
         """Note that it may have run, although no answer came."""
-        self._doubted = self._doubted or real_seconds()
+        self._in_doubt_since = self._in_doubt_since or real_seconds()
 
-    def undoing(self) -> Letter | None:
-        """Return the letter that cancels this one's takes, as far as they are known."""
+    def undoing(self) -> Request | None:
+        """Return the request that cancels this one's takes, as far as they are known."""
         answers = self.answers or [None] * len(self.parts)
         parts = [
-            (address, undoing(take, answer if isinstance(answer, Receipt) else None))
-            for (address, take), answer in zip(self.parts, answers, strict=True)
-            if isinstance(take, Take)
+            (address, undoing(acquire, answer if isinstance(answer, Grant) else None))
+            for (address, acquire), answer in zip(self.parts, answers, strict=True)
+            if isinstance(acquire, Acquire)
         ]
-        return Letter(parts) if parts else None
+        return Request(parts) if parts else None
 
     def bring_up_to_date(self, lease: int) -> bool:
         """Allow for the time that it has been kept. Say whether it still matters."""
@@ -125,36 +125,36 @@ class Letter:
                 rest = Pause(max(0, first.length - age), first.reason)
                 self.parts, self.written = [(address, rest)], now
             return bool(address.read_clock or first.length is None or first.length > age)
-        if self._doubted and (now - self._doubted) * SECOND > _SURELY_KNOWN * MEMORY:
+        if self._in_doubt_since and (now - self._in_doubt_since) * SECOND > _SURELY_KNOWN * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.
             self.parts = [(to, _without_refunds(each)) for to, each in self.parts]
-        return age < lease or any(type(each) is Finish and each.changes for _, each in self.parts)
+        return age < lease or any(type(each) is Release and each.changes for _, each in self.parts)
 
     def answers_to_a_repeat(self) -> list[Any]:
         """Return what stands for the answers when the store has run it before."""
-        ask_again = Refusal(0, None, Blocker.QUEUE, 0, causes.LINE)
+        ask_again = Rejection(0, None, Blocker.QUEUE, 0, causes.QUEUE)
         return [
-            (each.receipt.stamp, True)
-            if isinstance(each, Finish)
+            (each.grant.stamp, True)
+            if isinstance(each, Release)
             else None
-            if not isinstance(each, Take)
+            if not isinstance(each, Acquire)
             else ask_again
             for _, each in self.parts
         ]
 
 
-def _without_refunds(finish: Operation) -> Operation:
-    if not isinstance(finish, Finish):
-        return finish
-    debts = [(rate, change) for rate, change in finish.changes if change > 0]
-    return Finish(finish.call_id, finish.receipt, finish.ending, finish.slot_id, debts)
+def _without_refunds(release: Operation) -> Operation:
+    if not isinstance(release, Release):
+        return release
+    debts = [(rate, change) for rate, change in release.changes if change > 0]
+    return Release(release.call_id, release.grant, release.ending, release.slot_id, debts)
 
 
 class Driver(ABC):
     """One kind of store's I/O. Several threads may use it at once.
 
-    `owner` stands for this process on tickets and in alerts. `timeout` is in seconds, and `lease`
-    in microseconds.
+    `owner` stands for this process in remote queues and in notifications. `timeout` is in seconds,
+    and `lease` in microseconds.
     """
 
     errors: tuple[type[Exception], ...]  # those that mean the store has failed
@@ -181,12 +181,12 @@ class Driver(ABC):
         """Return the id of an account."""
 
     @abstractmethod
-    def send(self, batch: Sequence[Letter], sender: int) -> Callable[[], Outcomes]:
-        """Have letters run in order. Return a function that waits for their outcomes."""
+    def send(self, batch: Sequence[Request], sender: int) -> Callable[[], Responses]:
+        """Have requests run in order. Return a function that waits for their outcomes."""
 
     @abstractmethod
-    def collect_alerts(self) -> list[bytes]:
-        """Return the accounts that have alerted this process since the last time."""
+    def collect_notifications(self) -> list[bytes]:
+        """Return the accounts that have notified this process since the last time."""
 
     @abstractmethod
     def digests_under(self, name: str, start: str) -> Iterator[list[bytes]]:
@@ -217,9 +217,9 @@ class Driver(ABC):
         return None
 
     def group_of(self, account_id: bytes) -> Hashable:
-        """Return what is equal for accounts that one letter can change."""
+        """Return what is equal for accounts that one request can change."""
         return self
 
     def may_have_run(self, error: Exception) -> bool:
-        """Say whether a letter that failed with `error` may have been run, or may yet be."""
+        """Say whether a request that failed with `error` may have been run, or may yet be."""
         return True

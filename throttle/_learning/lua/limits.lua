@@ -1,24 +1,24 @@
--- A gate is {cause, bucket, log, name, unit, usual, marks}, with false for a part that it lacks.
+-- A limit is {cause, bucket, log, name, unit, usual, marks}, with false for a part that it lacks.
 
-function builders.gates()
-  local gates = {}
+function builders.limits()
+  local limits = {}
   local BUCKET, LOG, UNIT, USUAL = 2, 3, 5, 6
-  local LEVEL, OPENS, RATE, FULL, PROBES = 1, 2, 3, 4, 5
+  local TOKENS, OPENS, RATE, FULL, PROBES = 1, 2, 3, 4, 5
   local MOST, SPAN, TIMES, AMOUNTS, DROPPED = 1, 2, 3, 4, 5
   local UNLIMITED, LOG_ENTRIES = 1e15, 32
 
   local function bucket_due(bucket, at, cost, others)
-    if bucket[LEVEL] >= cost + others then return at end
+    if bucket[TOKENS] >= cost + others then return at end
     local need = min(bucket[PROBES] and others or cost + others, bucket[FULL])
-    return bucket[OPENS] + max(0, need - bucket[LEVEL]) / bucket[RATE]
+    return bucket[OPENS] + max(0, need - bucket[TOKENS]) / bucket[RATE]
   end
 
   local function bucket_spend(bucket, at, cost)
-    local level = bucket[LEVEL]
-    if at > bucket[OPENS] and level < bucket[FULL] then
-      level = min(level + bucket[RATE] * (at - bucket[OPENS]), bucket[FULL])
+    local tokens = bucket[TOKENS]
+    if at > bucket[OPENS] and tokens < bucket[FULL] then
+      tokens = min(tokens + bucket[RATE] * (at - bucket[OPENS]), bucket[FULL])
     end
-    bucket[LEVEL], bucket[OPENS] = level - cost, max(bucket[OPENS], at)
+    bucket[TOKENS], bucket[OPENS] = tokens - cost, max(bucket[OPENS], at)
   end
 
   local function total(log, at)
@@ -52,38 +52,38 @@ function builders.gates()
     end
   end
 
-  function gates.due(gate, at, costs, ahead)
-    local cost = costs[gate[UNIT]] or gate[USUAL]
-    local others = next(ahead) and (ahead[gate[UNIT]] or gate[USUAL]) or 0
-    local due = gate[BUCKET] and bucket_due(gate[BUCKET], at, cost, others) or UNLIMITED
-    if gate[LOG] and due > at then due = min(due, log_due(gate[LOG], at, cost, others)) end
+  function limits.due(limit, at, costs, ahead)
+    local cost = costs[limit[UNIT]] or limit[USUAL]
+    local others = next(ahead) and (ahead[limit[UNIT]] or limit[USUAL]) or 0
+    local due = limit[BUCKET] and bucket_due(limit[BUCKET], at, cost, others) or UNLIMITED
+    if limit[LOG] and due > at then due = min(due, log_due(limit[LOG], at, cost, others)) end
     return cost > 0 and due or at
   end
 
-  function gates.spend(all, at, costs, reports, is_scout)
-    for _, gate in ipairs(all) do
-      local cost = costs[gate[UNIT]] or gate[USUAL]
-      local counts = reports or (gate[1] ~= 'concurrency' and gate[1] ~= 'caution')
-      if gate[1] == 'scout' then counts = is_scout end
+  function limits.spend(all, at, costs, reports, is_scout)
+    for _, limit in ipairs(all) do
+      local cost = costs[limit[UNIT]] or limit[USUAL]
+      local counts = reports or (limit[1] ~= 'concurrency' and limit[1] ~= 'caution')
+      if limit[1] == 'scout' then counts = is_scout end
       if counts then
-        if gate[BUCKET] then bucket_spend(gate[BUCKET], at, cost) end
-        if gate[LOG] and cost > 0 then log_spend(gate[LOG], at, cost) end
+        if limit[BUCKET] then bucket_spend(limit[BUCKET], at, cost) end
+        if limit[LOG] and cost > 0 then log_spend(limit[LOG], at, cost) end
       end
     end
   end
 
-  function gates.in_flight(all, at)
+  function limits.in_flight(all, at)
     return all[1] and all[1][1] == 'concurrency' and total(all[1][LOG], at) or 0
   end
 
-  function gates.last_opening(all)
+  function limits.last_opening(all)
     local latest = 0
-    for _, gate in ipairs(all) do
-      if gate[BUCKET] then latest = max(latest, gate[BUCKET][OPENS]) end
+    for _, limit in ipairs(all) do
+      if limit[BUCKET] then latest = max(latest, limit[BUCKET][OPENS]) end
     end
     return latest
   end
 
-  return gates
+  return limits
 end
 

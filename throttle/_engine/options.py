@@ -13,7 +13,7 @@ Mode = Literal["raise", "block"]
 _MODES = get_args(Mode)
 
 
-class Terms:
+class CallOptions:
     """Making one checks the options. Times become microseconds.
 
     Only a call that `has_end` takes a slot. `is_estimate` says that a refund is likely enough to
@@ -59,7 +59,7 @@ class Terms:
         self.has_end = has_end
         self.nests = nests and has_end
         self.refundable = self.is_estimate = actual_cost is not None
-        self.inner: Terms | None = None
+        self.inner: CallOptions | None = None
         self.is_inner = False
         self.first_hold = self.hold  # the one that a call is admitted with
         self.is_patient = self.blocks and self.max_wait != 0
@@ -67,11 +67,11 @@ class Terms:
         self.pause_reason = ""
         self.max_vendor_wait: int | None = None  # in all, for what the vendor asks
 
-    def stack_on(self, inner: Terms) -> None:
+    def stack_on(self, inner: CallOptions) -> None:
         """Have calls count from when `inner` lets the body start."""
         self.inner, inner.is_inner = inner, True
         self.first_hold = UNTIL_RENEWED
 
 
-AT_ONCE = Terms(has_end=False)
-QUERY = Terms(has_end=False)
+AT_ONCE = CallOptions(has_end=False)
+QUERY = CallOptions(has_end=False)

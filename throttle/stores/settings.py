@@ -11,12 +11,18 @@ from .._model import causes
 from .._model.checks import MAX_DURATION
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import digest_of
-from .._model.operations import Blocker, Notes, Refusal
+from .._model.operations import Blocker, Fields, Rejection
 from .._model.rule import Rule, rules_from_json, rules_to_json
 from .._system.clock import ClockLike, wait_clock_of
 
 # The fields of a record, and the last of a key's account. They are part of the stored formats.
-OVERRIDE, PAUSE, LIMITER, PROCESS, LABEL = "override", "pause", "limiter", "process:", "label"
+OVERRIDE_FIELD, PAUSE_FIELD, LIMITER_FIELD, PROCESS_FIELD, LABEL_FIELD = (
+    "override",
+    "pause",
+    "limiter",
+    "process:",
+    "label",
+)
 
 _LONGEST_REASON = 200
 _BLUR = 250_000  # microseconds, by which two readings of one setting's end can differ
@@ -34,7 +40,7 @@ def check_reason(reason: object) -> str:
 
 def override_field(key: Hashable) -> str:
     """Return the field of one key's override, or with `...` that of every key's."""
-    return OVERRIDE if key is ... else f"{OVERRIDE}:{digest_of(key).hex()}"
+    return OVERRIDE_FIELD if key is ... else f"{OVERRIDE_FIELD}:{digest_of(key).hex()}"
 
 
 class Setting(NamedTuple):
@@ -49,16 +55,16 @@ class Setting(NamedTuple):
     def text_of(rules: tuple[Rule, ...], reason: str, replaces: bool = False) -> str:
         import json  # Only those who override pay to load it.
 
-        fields = {"rules": rules_to_json(rules), "reason": check_reason(reason)}
-        return json.dumps(fields | {"replace": replaces})
+        values = {"rules": rules_to_json(rules), "reason": check_reason(reason)}
+        return json.dumps(values | {"replace": replaces})
 
     @classmethod
     def read(cls, text: str, until: int) -> Setting:
         import json
 
-        fields = json.loads(text)
-        replaces = fields.get("replace", True)  # as every override of 0.3 did
-        return cls(rules_from_json(fields["rules"]), replaces, fields["reason"], until)
+        values = json.loads(text)
+        replaces = values.get("replace", True)  # as every override of 0.3 did
+        return cls(rules_from_json(values["rules"]), replaces, values["reason"], until)
 
     def is_same_as(self, other: Setting | None) -> bool:
         return (
@@ -66,19 +72,19 @@ class Setting(NamedTuple):
         )
 
 
-def settings_in(notes: Notes, now: int) -> dict[str, Setting]:
+def settings_in(fields: Fields, now: int) -> dict[str, Setting]:
     """Return the settings among a record's notes, by field."""
     return {
         field: Setting.read(text, now + left)
-        for field, (text, left) in notes.items()
-        if field.partition(":")[0] in (OVERRIDE, PAUSE)
+        for field, (text, left) in fields.items()
+        if field.partition(":")[0] in (OVERRIDE_FIELD, PAUSE_FIELD)
     }
 
 
 class Follower(Protocol):
     """A limiter, as its record sees it."""
 
-    def follow_record(self) -> None:
+    def follow_settings(self) -> None:
         """Take up a change."""
 
     def describe(self) -> Mapping[str, Any]:
@@ -91,10 +97,10 @@ class Follower(Protocol):
         """Return the key that a key's calls have in its parent."""
 
 
-class Record:
+class Settings:
     """The record of a limiter in memory. `version` changes when a setting does."""
 
-    settings: Mapping[str, Setting] = {}
+    in_force: Mapping[str, Setting] = {}
     version = 0
     admitted = rejected = 0  # calls of this process, where a shell can ask
     _first_end = _overrides_end = 0
@@ -111,25 +117,25 @@ class Record:
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
         """Put a setting in force for `length`, or withdraw it. A pause is never shortened."""
-        settings, until = dict(self.settings), self.now() + (length or MAX_DURATION)
+        settings, until = dict(self.in_force), self.now() + (length or MAX_DURATION)
         old = settings.pop(field, None)
         if text is not None:
-            is_shorter = old and field == PAUSE and until < old.until
+            is_shorter = old and field == PAUSE_FIELD and until < old.until
             settings[field] = old if old and is_shorter else Setting.read(text, until)
         self._adopt(settings)
 
     def drop_ended(self) -> None:
         """Forget the settings that have run out."""
-        if self.settings and self._first_end <= (now := self.now()):
-            self._adopt({field: each for field, each in self.settings.items() if each.until > now})
+        if self.in_force and self._first_end <= (now := self.now()):
+            self._adopt({field: each for field, each in self.in_force.items() if each.until > now})
 
-    def refusal(self) -> Refusal | None:
+    def rejection(self) -> Rejection | None:
         """Drop the settings that have run out, and return the pause."""
         self.drop_ended()
-        if (pause := self.settings.get(PAUSE)) is None:
+        if (pause := self.in_force.get(PAUSE_FIELD)) is None:
             return None
         wait = max(1, pause.until - self.now())
-        return Refusal(wait, None, Blocker.TIME, 0, causes.PAUSE, pause.reason)
+        return Rejection(wait, None, Blocker.TIME, 0, causes.PAUSE, pause.reason)
 
     def override_ends_in(self) -> int:
         """Return the time for which a wait under today's rules can be relied on."""
@@ -154,19 +160,19 @@ class Record:
     def followers(self) -> list[Follower]:
         return list(self._followers or ())
 
-    def adopt_notes(self, notes: Notes) -> None:
+    def adopt_fields(self, fields: Fields) -> None:
         """Take up the settings that a store has."""
-        self._adopt(settings_in(notes, self.now()))
+        self._adopt(settings_in(fields, self.now()))
 
     def _adopt(self, settings: Mapping[str, Setting]) -> None:
-        old = self.settings
+        old = self.in_force
         self._first_end = min((each.until for each in settings.values()), default=0)
         self._overrides_end = min(
             (each.until for each in settings.values() if each.rules), default=0
         )
-        self.settings = settings
+        self.in_force = settings
         is_same = all(each.is_same_as(old.get(field)) for field, each in settings.items())
         if not (is_same and len(settings) == len(old)):
             self.version += 1
             for follower in self.followers():
-                follower.follow_record()
+                follower.follow_settings()

@@ -9,10 +9,10 @@ from typing import Any
 from .._engine.call import Call, exceeded
 from .._engine.core import Core
 from .._engine.level import levels_of
-from .._engine.terms import Terms
+from .._engine.options import CallOptions
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import PAID, Refusal
+from .._model.operations import PAID, Rejection
 from .limiter import RateLimiter, core_of
 from .repeats import prepare_repeat
 from .rewinding import Rewinder
@@ -21,7 +21,7 @@ from .selectors import Args, Kwargs, Select
 _NOT_PLAIN = -1
 
 
-class Decoration:
+class CallFactory:
     """`limiter` is None if only `find_limiter` can tell it. `core` is set by the first call.
 
     `plain_cost` is the cost to look up in the core's shortcut, or one that is never there if the
@@ -29,7 +29,7 @@ class Decoration:
     """
 
     __slots__ = (
-        *("label", "terms", "limiter", "core", "find_limiter", "key", "key_position"),
+        *("label", "options", "limiter", "core", "find_limiter", "key", "key_position"),
         *("plain_cost", "_cost", "_tier", "_priority", "_route", "_selects", "_is_plain"),
         "_is_keyless",
     )
@@ -37,7 +37,7 @@ class Decoration:
     def __init__(
         self,
         label: str,
-        terms: Terms,
+        options: CallOptions,
         key: Select,
         key_position: int,
         cost: Cost | Select,
@@ -47,7 +47,7 @@ class Decoration:
         is_keyless: bool,
     ) -> None:
         self.label = label
-        self.terms = terms
+        self.options = options
         self.limiter: RateLimiter | None = None
         self.core: Core | None = None
         self.find_limiter: Callable[[Any, Args, Kwargs], RateLimiter]
@@ -58,28 +58,30 @@ class Decoration:
         self._priority: Any = priority
         self._route = route
         self._is_keyless = is_keyless
-        self._selects = bool(callable(cost) or tier or callable(priority) or route or terms.retries)
-        needs_more = tier or priority or terms.actual_cost or terms.pause_on or terms.hold
-        self._is_plain = is_plain = not (needs_more or terms.retries)
+        self._selects = bool(
+            callable(cost) or tier or callable(priority) or route or options.retries
+        )
+        needs_more = tier or priority or options.actual_cost or options.pause_on or options.hold
+        self._is_plain = is_plain = not (needs_more or options.retries)
         self.plain_cost: int = cost if is_plain and isinstance(cost, int) else _NOT_PLAIN
 
     def bind(self, limiter: RateLimiter) -> RateLimiter:
         """Use `limiter` for every call."""
-        check_retries(self.terms, core_of(limiter))
+        check_retries(self.options, core_of(limiter))
         self.limiter = limiter
         return limiter
 
-    def stack_on(self, inner: Decoration) -> None:
+    def stack_on(self, inner: CallFactory) -> None:
         """Count calls from when `inner` lets the body start, if they may wait at or below it."""
-        if inner.terms.blocks or inner.terms.inner:
-            self.terms.stack_on(inner.terms)
+        if inner.options.blocks or inner.options.inner:
+            self.options.stack_on(inner.options)
             self.plain_cost = inner.plain_cost = _NOT_PLAIN
             self._is_plain = inner._is_plain = False
 
     def core_for(self, instance: Any, args: Args, kwargs: Kwargs) -> Core:
         """Find the limiter of a call."""
         core = core_of(self.limiter or self.find_limiter(instance, args, kwargs))
-        check_retries(self.terms, core)
+        check_retries(self.options, core)
         if self._is_keyless:
             core.hosts.note_keyless_call(core.name)
         if self.limiter:
@@ -93,26 +95,28 @@ class Decoration:
         return self._call(core, key, self._cost_of(instance, args, kwargs), instance, args, kwargs)
 
     def call_at(
-        self, core: Core, key: Hashable, verdict: object, instance: Any, args: Args, kwargs: Kwargs
+        self, core: Core, key: Hashable, answer: object, instance: Any, args: Args, kwargs: Kwargs
     ) -> Call | None:
         """Do the rest of `new_call`, for a call that the shortcut did not admit.
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
-        if verdict and type(verdict) is Refusal and not self.terms.blocks:
-            raise exceeded(verdict, key, core.name)
+        if answer and type(answer) is Rejection and not self.options.blocks:
+            raise exceeded(answer, key, core.name)
         if not self._selects:
             cost = self._cost
-            call = Call(levels_of(core, key, cost, None), cost, self._priority, self.terms)
+            call = Call(levels_of(core, key, cost, None), cost, self._priority, self.options)
         else:
             cost = self._cost_of(instance, args, kwargs)
             if self._is_plain and type(cost) is int and not (core.waiting or core.needs_io):
-                verdict = (charges := core.shortcut.get(cost)) and core.accounts.take(key, charges)
-                if verdict is PAID:
+                answer = (charges := core.shortcut.get(cost)) and core.backend.try_acquire(
+                    key, charges
+                )
+                if answer is PAID:
                     return None
             call = self._call(core, key, cost, instance, args, kwargs)
-        if verdict and type(verdict) is Refusal:
-            call.refusal = verdict
+        if answer and type(answer) is Rejection:
+            call.rejection = answer
         return call
 
     def _cost_of(self, instance: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -125,16 +129,16 @@ class Decoration:
         if callable(priority):
             priority = priority_of(priority(instance, args, kwargs))
         route = self._route and self._route(instance, args, kwargs)
-        call = Call(levels_of(core, key, cost, tier, route=route), cost, priority, self.terms)
-        if self.terms.retries:
+        call = Call(levels_of(core, key, cost, tier, route=route), cost, priority, self.options)
+        if self.options.retries:
             rewind = Rewinder.of_arguments(instance, (*args, *kwargs.values()))
             call.prepare_repeat = partial(prepare_repeat, rewind, None)
         return call
 
 
-def check_retries(terms: Terms, core: Core) -> None:
+def check_retries(options: CallOptions, core: Core) -> None:
     """Refuse retries where nothing would recognise a refusal."""
-    if terms.retries and not any(each.policy.learning for each in core.chain()):
+    if options.retries and not any(each.policy.learning for each in core.chain()):
         raise LimiterRuleInvalidError(
-            f"retries={terms.retries} needs a limiter that can tell a refusal: pass learn=True"
+            f"retries={options.retries} needs a limiter that can tell a refusal: pass learn=True"
         )

@@ -13,13 +13,13 @@ from typing import Any
 from .._model.checks import DAY, MAX_DURATION, SECOND
 from .._model.events import log
 from .._model.keys import digest_of
-from .._model.operations import Note, Notes
+from .._model.operations import Fields, SetFields
 from .._system.clock import ClockLike, real_seconds
 from .._system.process import process
 from .._system.sleepers import new_sleeper, run_to_end
-from .letters import Address, Letter
-from .link import Link
-from .record import LIMITER, OVERRIDE, PAUSE, PROCESS, Follower, Record
+from .connection import Connection
+from .requests import Address, Request
+from .settings import LIMITER_FIELD, OVERRIDE_FIELD, PAUSE_FIELD, PROCESS_FIELD, Follower, Settings
 
 # Real seconds.
 _PERIOD = 1.0
@@ -32,83 +32,92 @@ _WAITERS_LAST = 3 * SECOND  # A process that still had them would have said so a
 _MOST_KEYS = 50  # with waiters, that a process names
 
 
-def record_id(link: Link, name: str) -> bytes:
+def settings_id(connection: Connection, name: str) -> bytes:
     """Return the id of a record. It is filed as an account of the name that no limiter can have."""
-    return link.driver.id_of("", name.encode())
+    return connection.driver.id_of("", name.encode())
 
 
-def processes_in(notes: Notes) -> Iterator[tuple[str, dict[str, Any]]]:
+def processes_in(fields: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the field of each process, and what `_news` says of it."""
-    for field, (text, left) in notes.items():
-        if field.startswith(PROCESS):
+    for field, (text, left) in fields.items():
+        if field.startswith(PROCESS_FIELD):
             is_current = left > _PRESENT - _WAITERS_LAST
             idle = {"waiting": 0, "keys": {}, "admitted": 0.0, "rejected": 0.0}
             yield field, idle | json.loads(text) | ({} if is_current else idle)
 
 
-class SharedRecord(Record):
+class SharedSettings(Settings):
     """This process's copy. A failure to read or write it fails no call."""
 
-    def __init__(self, link: Link, address: Address, clock: ClockLike | None) -> None:
+    def __init__(self, connection: Connection, address: Address, clock: ClockLike | None) -> None:
         super().__init__(clock)
         self.current_until = -math.inf  # in real seconds. Until then, a call need do nothing here.
-        self._link = link
+        self._connection = connection
         self._address = address
         self._read_at = self._written_at = -math.inf
-        self._reading: Letter | None = None
+        self._reading: Request | None = None
         self._forks = process.forks
         self._counted_since = real_seconds()
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
         changes = {field: None if text is None else (text, length or MAX_DURATION)}
-        note = Note(changes, (OVERRIDE, PAUSE), only_extends=field == PAUSE and text is not None)
-        letter = self._letter(note)  # whose answer is heard in its turn
-        run_to_end(self._link.outbox_for(self._address.id).deliver(letter, is_async=False))
-        if letter.error:
-            raise self._link.as_raised(letter.error)
+        update = SetFields(
+            changes,
+            (OVERRIDE_FIELD, PAUSE_FIELD),
+            only_extends=field == PAUSE_FIELD and text is not None,
+        )
+        request = self._request(update)  # whose answer is heard in its turn
+        run_to_end(self._connection.batcher_for(self._address.id).deliver(request, is_async=False))
+        if request.error:
+            raise self._connection.as_raised(request.error)
 
     def begin_reading(self, is_call: bool) -> bool:
         now = real_seconds()
         if now < self.current_until or (not is_call and now < self._read_at + _PERIOD):
             return False
-        outbox = self._link.outbox_for(self._address.id)
+        batcher = self._connection.batcher_for(self._address.id)
         is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
-        if not (is_on_its_way or now < self._written_at + _PERIOD or outbox.is_resting()):
+        if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.is_resting()):
             self._forks, self._written_at = process.forks, now if is_call else self._written_at
-            self._reading = self._letter(Note(self._news() if is_call else {}, (OVERRIDE, PAUSE)))
-            outbox.post(self._reading)
-        return now >= self._read_at + _TRUSTED and not outbox.outage
+            self._reading = self._request(
+                SetFields(self._news() if is_call else {}, (OVERRIDE_FIELD, PAUSE_FIELD))
+            )
+            batcher.send_later(self._reading)
+        return now >= self._read_at + _TRUSTED and not batcher.outage
 
     async def finish_reading(self, is_async: bool) -> None:
-        letter, deadline = self._reading, real_seconds() + self._link.driver.timeout
-        while letter and not letter.is_done and real_seconds() < deadline:
+        request, deadline = self._reading, real_seconds() + self._connection.driver.timeout
+        while request and not request.is_done and real_seconds() < deadline:
             await new_sleeper(is_async).sleep(_LOOK)
 
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
-        letter, outbox = self._letter(Note({}, None)), self._link.outbox_for(self._address.id)
-        if not outbox.outage:
-            await outbox.deliver(letter, is_async)
-        if not letter.answers:
+        request, batcher = (
+            self._request(SetFields({}, None)),
+            self._connection.batcher_for(self._address.id),
+        )
+        if not batcher.outage:
+            await batcher.deliver(request, is_async)
+        if not request.answers:
             return 0
         digest, own = digest_of(key).hex(), self._own_field()
-        others = (each["keys"] for field, each in processes_in(letter.answers[0]) if field != own)
+        others = (each["keys"] for field, each in processes_in(request.answers[0]) if field != own)
         return sum(keys[digest][0] for keys in others if digest in keys)
 
-    def _letter(self, note: Note) -> Letter:
-        letter = Letter([(self._address, note)])
-        letter.on_answer = self._hear
-        return letter
+    def _request(self, update: SetFields) -> Request:
+        request = Request([(self._address, update)])
+        request.on_answer = self._adopt_answer
+        return request
 
-    def _hear(self, answers: Any) -> None:
+    def _adopt_answer(self, answers: Any) -> None:
         self._read_at = real_seconds()
         self.current_until = self._written_at + _PERIOD
         try:
-            self.adopt_notes(answers[0])
+            self.adopt_fields(answers[0])
         except (ValueError, LookupError, TypeError) as error:
             log.error("limiter %r: its record cannot be read", self._address.name, exc_info=error)
 
     def _own_field(self) -> str:
-        return f"{PROCESS}{self._link.driver.owner}"
+        return f"{PROCESS_FIELD}{self._connection.driver.owner}"
 
     def _news(self) -> dict[str, tuple[str, int] | None]:
         if not (followers := self.followers()):
@@ -131,7 +140,7 @@ class SharedRecord(Record):
         }
         self.admitted, self.rejected, self._counted_since = 0, 0, now
         return {
-            LIMITER: (json.dumps(about), _LISTED),
+            LIMITER_FIELD: (json.dumps(about), _LISTED),
             self._own_field(): (json.dumps(own), _PRESENT),
         }
 

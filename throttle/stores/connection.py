@@ -15,26 +15,28 @@ from .._system.clock import real_seconds
 from .._system.locks import Guarded
 from .._system.process import raise_if_from_signal
 from .._system.sleepers import run_to_end
-from .letters import Address, BadRecord, Driver, Letter
-from .outbox import Outbox
+from .batcher import Batcher
+from .requests import Address, CorruptAccount, Driver, Request
 from .upkeep import Leases, Watcher
 
-_outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+_batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
 
 
-class Link(Guarded):
-    """A driver, with an outbox for each of its servers. `shown` is the store, without secrets."""
+class Connection(Guarded):
+    """A driver, with a batcher for each of its servers. `shown` is the store, without secrets."""
 
     def __init__(self, driver: Driver, shown: str) -> None:
         super().__init__()
         self.driver = driver
         self.shown = shown
-        self._by_node: dict[Hashable, Outbox] = {}
+        self._by_node: dict[Hashable, Batcher] = {}
         # Threads hold on to what they serve, but not to this, so that it can go when unused.
-        self.outbox_for = partial(_outbox_for, driver, self._by_node)
-        self.leases = Leases(driver.lease, partial(_post, driver, self._by_node))
+        self.batcher_for = partial(_batcher_for, driver, self._by_node)
+        self.leases = Leases(driver.lease, partial(_send_later, driver, self._by_node))
         self.watcher = Watcher(driver)
-        self.records: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self.settings_by_name: weakref.WeakValueDictionary[Hashable, Any] = (
+            weakref.WeakValueDictionary()
+        )
         weakref.finalize(self, driver.close).atexit = False
 
     def after_fork(self) -> None:
@@ -42,8 +44,8 @@ class Link(Guarded):
 
     def close(self) -> None:
         """Deliver what is on its way, and close the connections."""
-        for outbox in list(self._by_node.values()):
-            outbox.flush()
+        for batcher in list(self._by_node.values()):
+            batcher.flush()
         self.driver.close()
 
     def digests_under(
@@ -65,43 +67,43 @@ class Link(Guarded):
 
     def run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
         """Run many operations, each by itself. Return their answers, or raise the first error."""
-        letters = [Letter([part]) for part in parts]
-        outboxes = [self.outbox_for(address.id) for address, _ in parts]
-        last = dict(zip(outboxes, letters, strict=True))
-        for outbox, letter in zip(outboxes, letters, strict=True):
-            if letter is last[outbox]:
-                run_to_end(outbox.deliver(letter, is_async=False))
+        requests = [Request([part]) for part in parts]
+        batchers = [self.batcher_for(address.id) for address, _ in parts]
+        last = dict(zip(batchers, requests, strict=True))
+        for batcher, request in zip(batchers, requests, strict=True):
+            if request is last[batcher]:
+                run_to_end(batcher.deliver(request, is_async=False))
             else:
-                outbox.post(letter)
-        for letter in letters:
-            if letter.error:
-                raise self.as_raised(letter.error)
-        return [letter.answers[0] for letter in letters]
+                batcher.send_later(request)
+        for request in requests:
+            if request.error:
+                raise self.as_raised(request.error)
+        return [request.answers[0] for request in requests]
 
     def as_raised(self, error: Exception) -> Exception:
-        """Return what a caller is to get for a letter's error."""
-        if not isinstance(error, (*self.driver.errors, BadRecord)):
+        """Return what a caller is to get for a request's error."""
+        if not isinstance(error, (*self.driver.errors, CorruptAccount)):
             return error
-        cause = error.__cause__ if isinstance(error, BadRecord) and error.__cause__ else error
+        cause = error.__cause__ if isinstance(error, CorruptAccount) and error.__cause__ else error
         reason = str(cause).partition(", with args")[0]  # Redis may echo a password there.
         raised = StoreUnavailable(f"{self.shown} is unavailable: {type(cause).__name__}: {reason}")
         raised.__cause__ = cause
         return raised
 
 
-def _outbox_for(driver: Driver, by_node: dict[Hashable, Outbox], account_id: bytes) -> Outbox:
+def _batcher_for(driver: Driver, by_node: dict[Hashable, Batcher], account_id: bytes) -> Batcher:
     node = driver.node_of(account_id)
     if node not in by_node:
-        _outboxes.add(by_node.setdefault(node, Outbox(driver)))
+        _batchers.add(by_node.setdefault(node, Batcher(driver)))
     return by_node[node]
 
 
-def _post(driver: Driver, by_node: dict[Hashable, Outbox], letter: Letter) -> None:
-    _outbox_for(driver, by_node, letter.parts[0][0].id).post(letter)
+def _send_later(driver: Driver, by_node: dict[Hashable, Batcher], request: Request) -> None:
+    _batcher_for(driver, by_node, request.parts[0][0].id).send_later(request)
 
 
 @atexit.register
 def _flush_at_exit() -> None:
-    for outbox in list(_outboxes):
-        outbox.flush()
-        outbox.driver.close()
+    for batcher in list(_batchers):
+        batcher.flush()
+        batcher.driver.close()

@@ -1,6 +1,6 @@
 """What a learner allows, in a form that a store can enforce. Times are seconds.
 
-This is part of the stored formats, and lua/gates.lua is its copy.
+This is part of the stored formats, and lua/limits.lua is its copy.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from .._model import causes
 from .._model.checks import CALLS
 
-SCOUT = "scout"  # as a cause: the gate by which scouts go round the others
+SCOUT = "scout"  # as a cause: the limit by which scouts go round the others
 
 UNLIMITED = 1e15  # JSON has no infinity.
 LOG_ENTRIES = 32  # about, however many calls: a call then counts at most 3% too long
@@ -21,32 +21,32 @@ LOG_ENTRIES = 32  # about, however many calls: a call then counts at most 3% too
 
 @dataclass(slots=True)
 class Bucket:
-    """Has `level`, which from `opens` on rises at `rate` up to `size`.
+    """Has `tokens`, which from `opens` on rises at `rate` up to `size`.
 
     If it `probes`, then from `opens` on one call may overdraw it.
     """
 
-    level: float
+    tokens: float
     opens: float
     rate: float
     size: float
     probes: bool = False
 
-    def level_at(self, at: float) -> float:
-        if at <= self.opens or self.level >= self.size:
-            return self.level
-        level = self.level + self.rate * (at - self.opens)
-        return level if level < self.size else self.size
+    def tokens_at(self, at: float) -> float:
+        if at <= self.opens or self.tokens >= self.size:
+            return self.tokens
+        tokens = self.tokens + self.rate * (at - self.opens)
+        return tokens if tokens < self.size else self.size
 
     def due(self, at: float, cost: float, others: float) -> float:
         """Return when `cost` fits beside what `others` wait for."""
-        if self.level >= cost + others:
+        if self.tokens >= cost + others:
             return at
         need = min(others if self.probes else cost + others, self.size)
-        return self.opens + max(0.0, need - self.level) / self.rate
+        return self.opens + max(0.0, need - self.tokens) / self.rate
 
     def spend(self, at: float, cost: float) -> None:
-        self.level = self.level_at(at) - cost
+        self.tokens = self.tokens_at(at) - cost
         if at > self.opens:
             self.opens = at
 
@@ -105,7 +105,7 @@ class Log:
 
 
 @dataclass(slots=True)
-class Gate:
+class LearnedLimit:
     """One learned limit. A call passes if either the `bucket` or the `log` has room for it.
 
     `cause` and `name` say what a refused call waits for. A call that states no cost in `unit` is
@@ -134,10 +134,10 @@ class Gate:
         return due if cost > 0 else at
 
     def counts(self, reports: bool, is_scout: bool) -> bool:
-        """Say whether a call spends here. Some gates wait for its reply."""
+        """Say whether a call spends here. Some limits wait for its reply."""
         if self.cause == SCOUT:
             return is_scout
-        return reports or self.cause not in (causes.CONCURRENCY, causes.CAUTION)
+        return reports or self.cause not in (causes.CONCURRENCY, causes.SLOW_START)
 
     def spend(self, at: float, costs: Mapping[str, int]) -> None:
         cost = costs.get(self.unit, self.usual)
@@ -156,12 +156,12 @@ class Gate:
         return [self.cause, bucket, log, self.name, self.unit, self.usual, self.marks]
 
     @classmethod
-    def decode(cls, fields: list[Any]) -> Gate:
+    def decode(cls, fields: list[Any]) -> LearnedLimit:
         """Undo `encode`."""
         cause, bucket, log, *rest = fields
         return cls(cause, Bucket(*bucket) if bucket else None, Log(*log) if log else None, *rest)
 
 
-def closed_until(opens: float, cause: str) -> Gate:
-    """Return a gate that lets nobody through before a time, and everybody after it."""
-    return Gate(cause, Bucket(0, opens, UNLIMITED, UNLIMITED))
+def closed_until(opens: float, cause: str) -> LearnedLimit:
+    """Return a limit that lets nobody through before a time, and everybody after it."""
+    return LearnedLimit(cause, Bucket(0, opens, UNLIMITED, UNLIMITED))
