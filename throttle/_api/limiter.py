@@ -363,7 +363,7 @@ class RateLimiter:
                 await self._change(each, Pause(length), is_async)
             self._core.listeners.tell_of_pause(key, length)
 
-    async def _change(self, key: Hashable, operation: Operation, is_async: bool) -> None:
+    async def _change(self, key: Hashable, operation: Operation[object], is_async: bool) -> None:
         home, hosts = self._core.home, self._core.hosts
         home.check_key(key)
         for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:

@@ -13,7 +13,17 @@ from .._model.checks import SECOND, Cost
 from .._model.errors import ThrottleError
 from .._model.events import Event
 from .._model.feedback import NOTHING_AMISS, Feedback
-from .._model.operations import PAID, Ending, Pause, Position, Rejection, Release, Renew, Role
+from .._model.operations import (
+    PAID,
+    Ending,
+    Pause,
+    Position,
+    Rejection,
+    Release,
+    Released,
+    Renew,
+    Role,
+)
 from .._model.results import RateLimitExceeded
 from .._system.locks import put_off_if_locked
 from .._system.process import process
@@ -282,7 +292,7 @@ class Call(Admission):
                 if answer is NEEDS_IO:
                     later.append(Command(issuer, level.key, release))
                 elif options.refundable and answer:
-                    level.note_landing(answer[0])
+                    level.note_landing(answer.stamp)
             if ends and options.is_estimate and not later:
                 level.home.callers.close_estimate(level.key, self.id)
             if level.home.queues and answer is not NEEDS_IO and (release or options.is_estimate):
@@ -359,7 +369,7 @@ class Call(Admission):
             }
             for level in self.levels:
                 answer = stamps.get(level.issuer)
-                level.note_landing(answer[0] if isinstance(answer, Sequence) else answer)
+                level.note_landing(answer.stamp if isinstance(answer, Released) else answer)
 
     def _after_delivery(self, ends: bool) -> None:
         for level in self.levels:

@@ -48,7 +48,7 @@ async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tup
     backend = level.home.backend
 
     def asking_for(amount: int) -> Command:
-        charges = Charges([(rule, rate, None, amount)], {rule.unit: 1}, False, None)
+        charges = Charges([Charge(rule, rate, None, amount)], {rule.unit: 1}, False, None)
         return Command(backend, level.key, Inspect(Acquire(charges, position=Position(Role.SKIPS))))
 
     (found,) = await backend.execute([asking_for(1)], False)
@@ -78,7 +78,7 @@ def _last_start(
     usage, now, left = Usage(Environment()), start, calls
     for rate, at, amount in past:
         usage.charge(rate, at, amount, False)
-    halfway = now, left
+    halfway_at, left_then = now, left
     for step in range(_MOST_STEPS):
         ends, items = next((each for each in phases if now < each.ends), phases[-1])
         acquire = _acquire_of(items, 1)
@@ -88,36 +88,35 @@ def _last_start(
             now = min(now + result.wait, max(ends, now + 1))
             continue
         rooms = (
-            _room(usage, rate, now) // item[3]
+            _room(usage, rate, now) // item.amount
             for rate, item in zip(result, items, strict=True)
-            if item[3]
+            if item.amount
         )
         together = max(1, min(left, *rooms, left))
         usage.spend(_acquire_of(items, together), result, now)
         if not (left := left - together):
             return now
-        halfway = (now, left) if step <= _MOST_STEPS // 2 else halfway
+        if step <= _MOST_STEPS // 2:
+            halfway_at, left_then = now, left
 
     # The rest go at the pace so far, unless a rule that has yet to bind is slower, or one ends.
-    rules = {item[1].id for phase in phases for item in phase.items}
-    at_this_pace = now + left * (now - halfway[0]) // max(1, halfway[1] - left)
+    rules = {item.main.id for phase in phases for item in phase.items}
+    at_this_pace = now + left * (now - halfway_at) // max(1, left_then - left)
     if len(phases) > 1 and now < phases[0].ends < at_this_pace:
         left -= left * (phases[0].ends - now) // (at_this_pace - now)
         return _last_start([], phases[1:], left, phases[0].ends)
     if len(rules) == 1:
         return at_this_pace
     alone = (
-        [each._replace(items=[i for i in each.items if i[1].id == rule]) for each in phases]
+        [each._replace(items=[i for i in each.items if i.main.id == rule]) for each in phases]
         for rule in rules
     )
     return max(at_this_pace, *(_last_start(past, each, calls, start) for each in alone))
 
 
 def _acquire_of(items: Sequence[Charge], calls: int) -> Acquire:
-    scaled = [(rule, main, burst, calls * amount) for rule, main, burst, amount in items]
-    return Acquire(
-        Charges(scaled, {rule.unit: amount for rule, _, _, amount in scaled}, False, None)
-    )
+    scaled = [item._replace(amount=calls * item.amount) for item in items]
+    return Acquire(Charges(scaled, {item.rule.unit: item.amount for item in scaled}, False, None))
 
 
 def _room(usage: Usage, rate: Rate, now: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._model.checks import SECOND, check_callback
-from .._model.operations import SetFields
+from .._model.operations import Field, SetFields
 from .._system.clock import real_seconds
 from ..stores.base import Command
 from ..stores.settings import LABEL_FIELD
@@ -46,5 +46,5 @@ class Labels:
             log_failure(name, "label", error)
             return
         if text:
-            update = SetFields({LABEL_FIELD: (text, span + _REFRESH * SECOND)}, (LABEL_FIELD,))
+            update = SetFields({LABEL_FIELD: Field(text, span + _REFRESH * SECOND)}, (LABEL_FIELD,))
             home.backend.send_later([Command(home.backend, key, update)])

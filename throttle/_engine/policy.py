@@ -10,7 +10,7 @@ from operator import itemgetter
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
-from .._model.charges import Charges, rate_for, rates_of
+from .._model.charges import Charge, Charges, rate_for, rates_of
 from .._model.checks import MAX_COUNT, REQUESTS, Cost, check_callback, check_text, costs_of, whole
 from .._model.errors import LimiterRuleInvalidError
 from .._model.rule import Rule, Rules, as_rules
@@ -195,7 +195,9 @@ class Policy:
                     f"a cost of {costs[rule.unit]} can never fit {rule!r}: "
                     f"split the call into parts of at most {room}, or raise the limit"
                 )
-        items = [(rule, main, burst, costs.get(rule.unit, 0)) for rule, main, burst in tier.rates]
+        items = [
+            Charge(rule, main, burst, costs.get(rule.unit, 0)) for rule, main, burst in tier.rates
+        ]
         charges = Charges(items, costs, self.learning is not None, self._age)
         charges.too_large = too_large
         if type(cost) is int and is_complete:

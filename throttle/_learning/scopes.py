@@ -17,7 +17,7 @@ from .._model import causes
 from .._model.checks import CALLS, REQUESTS, SECOND
 from .._model.operations import Acquire, Blocker, Inspect, Rejection, Snapshot
 from .._model.results import Learned
-from .._model.timers import Timers
+from .._model.timers import Timer, Timers
 from . import stored, tuning
 from .directory import scope_for
 from .learner import Learner
@@ -36,6 +36,7 @@ from .messages import (
 from .tuning import IDLE
 
 _COUNTERS = ("born", "origin", "active_at", "accepted_at", "sent", "accepted")
+_BEGAN = 0  # in what a wait is about
 
 
 @dataclass(slots=True)
@@ -211,7 +212,7 @@ class Scopes:
                 )
                 self._keep(number, scope, now)
         if question.features and (wait := self._waits.pop(question.features.signature)):
-            self._waits.add((wait[0], wait[1], now, wait[3]))  # It is a probe.
+            self._waits.add(Timer(wait.ends, wait.id, now, wait.about))  # It is a probe.
         return Clearance(departures, placement) if question.reports else None
 
     def observe(self, report: Report, now: int) -> None:
@@ -224,14 +225,12 @@ class Scopes:
                 scope.observe(reply, scope.time(now))
                 self._keep(reply.scope, scope, now)
         old = self._waits.get(report.signature) if report.signature else None
-        ends = now + round(report.wait * SECOND)
-        if report.signature and report.wait and (not old or ends > old[0]):
+        ends, began = now + round(report.wait * SECOND), old.about[_BEGAN] if old else now
+        if report.signature and report.wait and (not old or ends > old.ends):
             if not self._waits.pop(report.signature) and self._waits.count >= tuning.MOST_SCOPES:
-                self._waits.pop(next(iter(self._waits))[1])
-            self._waits.add(
-                (ends, report.signature, now, [old[3][0] if old else now, report.max_pause])
-            )
-        elif old and old[2] > old[3][0] and not report.wait:  # A probe has not been asked to wait.
+                self._waits.pop(next(iter(self._waits)).id)
+            self._waits.add(Timer(ends, report.signature, now, [began, report.max_pause]))
+        elif old and old.since > began and not report.wait:  # A probe has not been asked to wait.
             self._waits.pop(report.signature)
 
     def resume(self, now: int) -> None:
@@ -282,22 +281,22 @@ class Scopes:
         if recheck is not None and recheck <= 0:
             return None
         return Rejection(
-            ends - now, None, Blocker.TIME, recheck or 0, causes.RETRY_AFTER, "", signature
+            ends - now, recheck=recheck or 0, cause=causes.RETRY_AFTER, subqueue=signature
         )
 
     def _keep(self, number: int, scope: Scope, now: int) -> None:
         """Store a scope that has changed. Its timer has time to spare, and so is seldom moved."""
         timers, left = self._scopes, scope.closed_until() + IDLE - scope.time(now)
         timer = timers.get(number)
-        if timer and timer[3] is scope and timer[0] > now + left * SECOND:
+        if timer and timer.about is scope and timer.ends > now + left * SECOND:
             return
         if not timers.pop(number) and timers.count >= tuning.MOST_SCOPES:
             self._evict(now)
-        timers.add((now + int(left // IDLE + 2) * IDLE * SECOND, number, now, scope))
+        timers.add(Timer(now + int(left // IDLE + 2) * IDLE * SECOND, number, now, scope))
 
     def _evict(self, now: int) -> None:
         """Drop one of those to be forgotten soonest, and if possible one that holds nobody back."""
-        numbers = (timer[1] for timer in self._scopes if timer[1] != WHOLE_KEY)
+        numbers = (timer.id for timer in self._scopes if timer.id != WHOLE_KEY)
 
         def closed_for(number: int) -> float:
             scope = self._find(number, now)
@@ -306,14 +305,16 @@ class Scopes:
         self._scopes.pop(min([*islice(numbers, tuning.EVICTION_LOOKS)], key=closed_for))
 
     def _all(self, now: int) -> Iterator[tuple[int, Scope]]:
-        found = ((timer[1], self._find(timer[1], now)) for timer in self._scopes)
+        found = ((timer.id, self._find(timer.id, now)) for timer in self._scopes)
         return ((number, scope) for number, scope in found if scope)
 
     def _find(self, number: int, now: int) -> Scope | None:
         timer = self._scopes.get(number)
         if timer is None:
             return None
-        scope: Scope = timer[3] if type(timer[3]) is Scope else Scope.decode(number, timer[3])
+        scope: Scope = (
+            timer.about if type(timer.about) is Scope else Scope.decode(number, timer.about)
+        )
         at = (now - scope.origin) / SECOND
         return scope if at < scope.active_at + IDLE or at < scope.closed_until() + IDLE else None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model import causes
@@ -11,8 +11,10 @@ from .._model.checks import MAX_WAIT
 from .._model.operations import (
     ADMITTED,
     PAID,
+    A,
     Acquire,
     Blocker,
+    Field,
     Fields,
     Grant,
     Inspect,
@@ -20,6 +22,7 @@ from .._model.operations import (
     Pause,
     Rejection,
     Release,
+    Released,
     Renew,
     Reset,
     Result,
@@ -27,7 +30,7 @@ from .._model.operations import (
     SetFields,
     Snapshot,
 )
-from .._model.timers import Timers
+from .._model.timers import Timer, Timers
 from .remote_queue import RemoteQueue
 from .usage import NOBODY, Environment, Usage
 
@@ -60,13 +63,13 @@ class Account(Usage):
         self.remote_queue: RemoteQueue | None = None
         self.learning: Scopes | None = None
         self.slot_taken_at = 0
-        self.fields: dict[str, tuple[str, int]] | None = None  # if it is a record: (text, ends)
+        self.fields: dict[str, tuple[str, int]] | None = None  # each a text, and when it ends
 
     def advance(self, now: int) -> None:
         """Charge the holds whose time is up, and drop the leases and the like that have run out."""
         holds, slots, learning = self.holds, self.slots, self.learning
         if holds and holds.timers.count and holds.timers.soonest <= now:
-            self.land_ended_holds(now)
+            self.charge_ended_holds(now)
         if self.counted and self.is_idle(now):
             self.counted = None
         if slots and slots.count and slots.soonest <= now:
@@ -79,30 +82,10 @@ class Account(Usage):
         if self.remote_queue and self.remote_queue.by_owner:
             self.remote_queue.expire(now)
 
-    def apply(self, operation: Operation, now: int) -> Any:
-        """Run one operation, and return what it gives."""
-        if type(operation) is Release:
-            return self._release(operation, now)
-        if type(operation) is Acquire:
-            result = self.judge(operation, now)
-            if type(result) is Rejection:
-                return self.reject(operation, result, now)
-            return self.admit(operation, result, now)  # type: ignore[arg-type]
-        if type(operation) is Inspect:
-            return self._inspect(operation, now)
-        if type(operation) is SetFields:
-            return self._set_fields(operation, now)
-        self.changed = True
-        if type(operation) is Renew:
-            return self._renew(operation, now)
-        if type(operation) is Pause:
-            self._pause(operation.length, operation.reason, now)
-        elif type(operation) is Reset:
-            self.reset()
-            if operation.frees_slots and self.slots:
-                self.slots.clear()
-        self._notify_everyone(now)
-        return None
+    def apply(self, operation: Operation[A], now: int) -> A:
+        """Run one operation, and return its answer."""
+        answer: A = _METHODS[type(operation)](self, operation, now)
+        return answer
 
     def judge(
         self, acquire: Acquire, now: int, looks_only: bool = False
@@ -142,7 +125,7 @@ class Account(Usage):
             return PAID
         if acquire.max_in_flight:
             self.slots = self.slots or self.environment.timers("slot")
-            self.slots.add((now + self.environment.lease, call_id, now, None))
+            self.slots.add(Timer(now + self.environment.lease, call_id, now))
             self.slot_taken_at = now
         if acquire.refundable:
             self.epoch = self.epoch or call_id
@@ -211,12 +194,8 @@ class Account(Usage):
         result = self.fit_rules(acquire, now, ahead, looks_only) if charges.items else ()
         rejection = result if type(result) is Rejection else None
         if self.pause:
-            rejection = _worse(
-                Rejection(
-                    self.pause.ends - now, None, Blocker.TIME, 0, causes.PAUSE, self.pause.reason
-                ),
-                rejection,
-            )
+            paused = Rejection(self.pause.ends - now, cause=causes.PAUSE, name=self.pause.reason)
+            rejection = _worse(paused, rejection)
         if acquire.max_in_flight and (full := self._lack_of_slots(acquire, slots_ahead, now)):
             rejection = _worse(rejection, full)
         if self.learning and charges.learns and not charges.exempt:
@@ -231,9 +210,8 @@ class Account(Usage):
         if taken + slots_ahead < acquire.max_in_flight:
             return None
         recheck = max(1, min(slots.soonest - now, MAX_WAIT)) if slots and taken else 0
-        rejection = Rejection(0, None, Blocker.SLOT, recheck, causes.SLOTS)
-        rejection.hint = min(max(0, now - self.slot_taken_at) // _SLOT_HINT, recheck)
-        return rejection
+        hint = min(max(0, now - self.slot_taken_at) // _SLOT_HINT, recheck)
+        return Rejection(0, None, Blocker.SLOT, recheck, causes.SLOTS, hint=hint)
 
     def _fit_behind_others(
         self, acquire: Acquire, remote_queue: RemoteQueue, now: int, looks_only: bool
@@ -255,11 +233,16 @@ class Account(Usage):
         if owners and not looks_only:
             self.changed |= remote_queue.notify(owners, now)
             recheck = min(remote_queue.by_owner[owner].expires for owner in owners) - now
+        rejection = result if isinstance(result, Rejection) else Rejection(0)
+        rejection.blocker, rejection.recheck = Blocker.QUEUE, recheck
+        rejection.cause, rejection.name, rejection.hint = causes.QUEUE, "", 0
+        return rejection
+
+    def _acquire(self, acquire: Acquire, now: int) -> Grant | Rejection:
+        result = self.judge(acquire, now)
         if isinstance(result, Rejection):
-            return Rejection(
-                result.wait, result.rule, Blocker.QUEUE, recheck, causes.QUEUE, "", result.subqueue
-            )
-        return Rejection(0, None, Blocker.QUEUE, recheck, causes.QUEUE)
+            return self.reject(acquire, result, now)
+        return self.admit(acquire, result, now)
 
     def _inspect(self, inspect: Inspect, now: int) -> Snapshot:
         result = self.judge(acquire := inspect.acquire, now, looks_only=True)
@@ -274,7 +257,7 @@ class Account(Usage):
             self.learning.report(snapshot, inspect, now)
         return snapshot
 
-    def _release(self, release: Release, now: int) -> tuple[int, bool]:
+    def _release(self, release: Release, now: int) -> Released:
         self.changed = True
         had_slot = self.slots.pop(release.slot_id) is not None if self.slots else False
         stamp = self.settle(release, now) if self.holds or release.changes else release.grant.stamp
@@ -283,45 +266,65 @@ class Account(Usage):
         if self.remote_queue and self.remote_queue.by_owner:
             self.remote_queue.withdraw(release.call_id, now)
             self._notify_everyone(now)
-        return stamp, had_slot
+        return Released(stamp, had_slot)
 
     def _renew(self, renew: Renew, now: int) -> int | None:
-        is_lease = renew.hold is None
+        self.changed, is_lease = True, renew.hold is None
         timers = self.slots if is_lease else self.holds and self.holds.timers
         timer = timers.pop(renew.call_id) if timers and timers.count else None
         if not (timers and timer):
             return None
         ends = now + (self.environment.lease if renew.hold is None else renew.hold)
-        timers.add((ends, renew.call_id, now, timer[3]))
+        timers.add(Timer(ends, renew.call_id, now, timer.about))
         if ends <= now:
             self.advance(now)
             self._notify_everyone(now)
         return ends
 
-    def _pause(self, length: int | None, reason: str, now: int) -> None:
-        if length is None:
+    def _pause(self, pause: Pause, now: int) -> None:
+        if pause.length is None:
             self.pause = None
             if self.learning:
                 self.learning.resume(now)
-        elif now + length > (self.pause.ends if self.pause else now):
-            self.pause = Paused(now, now + length, reason)
+        elif now + pause.length > (self.pause.ends if self.pause else now):
+            self.pause = Paused(now, now + pause.length, pause.reason)
+        self._notify_everyone(now)
+
+    def _reset(self, reset: Reset, now: int) -> None:
+        self.reset()
+        if reset.frees_slots and self.slots:
+            self.slots.clear()
+        self._notify_everyone(now)
 
     def _set_fields(self, update: SetFields, now: int) -> Fields:
         fields = dict(self.fields or ())
         for field, change in update.changes.items():
             text, length = change or ("", 0)
-            if not (update.only_extends and now + length < fields.get(field, ("", now))[1]):
+            _, old_end = fields.get(field, ("", now))
+            if not (update.only_extends and now + length < old_end):
                 fields[field], self.changed = (text, now + length), True
         self.fields = {field: (text, ends) for field, (text, ends) in fields.items() if ends > now}
         return {
-            field: (text, ends - now)
+            field: Field(text, ends - now)
             for field, (text, ends) in self.fields.items()
             if update.wanted is None or field.partition(":")[0] in update.wanted
         }
 
     def _notify_everyone(self, now: int) -> None:
+        self.changed = True
         if self.remote_queue:
             self.remote_queue.notify(self.remote_queue.by_owner, now)
+
+
+_METHODS: dict[type, Callable[..., Any]] = {
+    Acquire: Account._acquire,
+    Release: Account._release,
+    Renew: Account._renew,
+    Inspect: Account._inspect,
+    Pause: Account._pause,
+    Reset: Account._reset,
+    SetFields: Account._set_fields,
+}
 
 
 def _worse(first: Rejection | None, second: Rejection | None) -> Rejection | None:

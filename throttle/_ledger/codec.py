@@ -56,13 +56,17 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
 def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> None:
     """Fill an empty account."""
     for fields in state["meters"]:
-        account.meters[fields[0]] = decode_meter(fields, logs)
+        meter = decode_meter(fields, logs)
+        account.meters[meter.rate.id] = meter
     if "held" in state:
         account.holds = Holds(account.environment.timers("hold"))
         for rate_id, count, size, total, running in state["held"]:
             account.holds.by_rate[rate_id] = Held(rate_for(rate_id, count, size), total, running)
     if "counted" in state:
-        account.counted = {each[0]: (rate_for(*each[:3]), each[3]) for each in state["counted"]}
+        account.counted = {
+            rate_id: (rate_for(rate_id, count, size), ends)
+            for rate_id, count, size, ends in state["counted"]
+        }
     if "slots" in state:
         account.slots = account.environment.timers("slot")
         account.slot_taken_at = state["at"] if state["slots"] is True else state["slots"]
@@ -102,7 +106,8 @@ def encode_meter(meter: Meter, logs: Logs) -> tuple[Any, ...]:
 
 def decode_meter(encoded: list[Any], logs: Logs) -> Meter:
     """Undo `encode_meter`."""
-    rate, fields = rate_for(*encoded[:3]), encoded[3:]
+    rate_id, count, size, *fields = encoded
+    rate = rate_for(rate_id, count, size)
     meter = METERS[rate.algorithm](rate, 0)
     if isinstance(meter, SlidingWindow):
         meter.base, meter.total, meter.dropped, meter.lifted, log = fields

@@ -32,7 +32,7 @@ class Holds:
 
     def add(self, hold: Timer, rates: Iterable[Rate]) -> None:
         """Start counting a hold. `rates` include those of its amounts."""
-        by_rate, (is_running, amounts) = self.by_rate, hold[3]
+        by_rate, (is_running, amounts) = self.by_rate, hold.about
         self.timers.add(hold)
         for rate in rates:
             held = by_rate.get(rate.id) or by_rate.setdefault(rate.id, Held(rate))
@@ -48,7 +48,7 @@ class Holds:
             for held in self.by_rate.values():
                 held.total = held.running = 0
         elif hold:
-            is_running, amounts = hold[3]
+            is_running, amounts = hold.about
             for rate_id, amount in amounts.items():
                 self.by_rate[rate_id].total -= amount
                 self.by_rate[rate_id].running -= amount if is_running else 0
@@ -57,4 +57,4 @@ class Holds:
     def pop_ended(self, now: int) -> Timer | None:
         """Stop counting the earliest hold, if its time is up, and return it."""
         first = self.timers.first_ended(now)
-        return first and self.pop(first[1])
+        return first and self.pop(first.id)

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from .._model.charges import Charges, Counted, Rate
 from .._model.checks import MAX_WAIT
-from .._model.operations import UNTIL_RENEWED, Acquire, Blocker, Ending, Rejection, Release
-from .._model.timers import EndlessTimers, Timers
+from .._model.operations import (
+    UNTIL_RENEWED,
+    Acquire,
+    Blocker,
+    Ending,
+    MeterUsage,
+    Rejection,
+    Release,
+    RuleUsage,
+)
+from .._model.timers import EndlessTimers, Timer, Timers
 from .algorithms import METERS
 from .fixed_window import FixedWindow
 from .holds import Holds
 from .meter import Meter
 
 NOBODY: Mapping[str, int] = {}
-_NO_WAIT = (0, Blocker.TIME)
+
+
+class _Wait(NamedTuple):
+    length: int
+    blocker: Blocker = Blocker.TIME
+
+
+_NO_WAIT = _Wait(0)
 
 
 class Environment:
@@ -59,28 +76,25 @@ class Usage:
         if self.counted is not charges.in_use and not (looks_only or charges.exempt):
             self._follow_rules(charges, now)
         longest, blamed, worst, payers = 0, None, Blocker.TIME, charges.mains
-        if not (charges.exempt):
-            for rule, main, burst, amount in charges.items:
-                others = ahead.get(rule.unit, 0) if ahead else 0
-                wait = self._wait(main, acquire, now, amount, others, looks_only)
-                if wait is _NO_WAIT:
-                    continue
-                if (
-                    burst and amount
-                ):  # A cost of 0 always fits a burst, and must not slip past debt.
-                    burst_wait = self._wait(burst, acquire, now, amount, others, looks_only)
-                    if burst_wait < wait:
-                        wait, payers = (
-                            burst_wait,
-                            [burst if each is main else each for each in payers],
-                        )
-                if wait[0] > longest:
-                    longest, blamed = wait[0], rule
-                worst = max(worst, wait[1])
+        if charges.exempt:
+            return payers
+        for rule, main, burst, amount in charges.items:
+            others = ahead.get(rule.unit, 0) if ahead else 0
+            wait = self._wait(main, acquire, now, amount, others, looks_only)
+            if wait is _NO_WAIT:
+                continue
+            if burst and amount:  # A cost of 0 always fits a burst, and must not slip past debt.
+                burst_wait = self._wait(burst, acquire, now, amount, others, looks_only)
+                if burst_wait < wait:
+                    wait = burst_wait
+                    payers = [burst if each is main else each for each in payers]
+            if wait.length > longest:
+                longest, blamed = wait.length, rule
+            worst = max(worst, wait.blocker)
         return Rejection(longest, blamed, worst) if longest or worst else payers
 
     def spend(self, acquire: Acquire, payers: Sequence[Rate], now: int) -> int:
-        """Charge or hold a call's cost, and return when it lands."""
+        """Charge or hold a call's cost, and return when it counts from."""
         charges = acquire.charges
         amounts = charges.amounts if payers is charges.mains else charges.paid_by(payers)
         if self.counted and self.counted is not charges.in_use:
@@ -90,7 +104,7 @@ class Usage:
         if acquire.hold and amounts:
             ends = now + (acquire.hold if acquire.hold != UNTIL_RENEWED else self.environment.lease)
             self.holds = self.holds or Holds(self.environment.timers("hold"))
-            self.holds.add((ends, acquire.call_id, now, (True, amounts)), payers)
+            self.holds.add(Timer(ends, acquire.call_id, now, (True, amounts)), payers)
             return ends
         for rate in payers:
             if amount := amounts.get(rate.id):
@@ -98,7 +112,7 @@ class Usage:
         return now
 
     def settle(self, release: Release, now: int) -> int:
-        """Correct a call's cost, and end its hold if it has ended. Return when its charge lands."""
+        """Correct a call's cost, and end its hold if it has ended. Return its charge's time."""
         ending, holds, stamp = release.ending, self.holds, release.grant.stamp
         amounts = NOBODY
         if hold := holds and holds.pop(release.call_id):
@@ -114,48 +128,48 @@ class Usage:
                 self.meters[rate.id].refund(now, stamp, -change)
         if holds and hold:
             if ending == Ending.RETURNED:
-                self._land(holds, amounts, stamp := now)
+                self._charge_hold(holds, amounts, stamp := now)
             elif ending != Ending.CANCELLED:
                 rates = [holds.by_rate[rate_id].rate for rate_id in amounts]
                 holds.add(
-                    (ends, release.call_id, since, (ending == Ending.RUNNING, amounts)), rates
+                    Timer(ends, release.call_id, since, (ending == Ending.RUNNING, amounts)), rates
                 )
         return stamp
 
-    def land_ended_holds(self, now: int) -> None:
+    def charge_ended_holds(self, now: int) -> None:
         """Charge the holds whose time is up."""
         while self.holds and (hold := self.holds.pop_ended(now)):
             ends, _, _, (_, amounts) = hold
-            self._land(self.holds, amounts, ends)
+            self._charge_hold(self.holds, amounts, ends)
 
-    def land_endless_holds(self, now: int) -> None:
+    def charge_endless_holds(self, now: int) -> None:
         """Charge the holds that were to last until they were renewed."""
         if holds := self.holds:
             for ends, call_id, since, (_, amounts) in list(holds.timers):
                 if ends - since == self.environment.lease:
                     holds.pop(call_id)
-                    self._land(holds, amounts, now)
+                    self._charge_hold(holds, amounts, now)
 
-    def left_under_rules(self, acquire: Acquire, now: int) -> list[tuple[int, int]]:
+    def left_under_rules(self, acquire: Acquire, now: int) -> list[RuleUsage]:
         """Return what remains under each rule, and the time until all of it is back."""
         usage, holds = [], self.holds
-        for _, main, burst, _ in acquire.charges.items:
+        for charge in acquire.charges.items:
             remaining = reset_after = 0
-            for rate in (main, burst) if burst else (main,):
+            for rate in charge.rates:
                 meter = self._meter(rate, acquire, now, looks_only=True)
                 held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
                 used = (meter.used(now) if meter else 0) + (held.total if held else 0)
                 remaining += max(0, rate.size - used)
                 reset_after = max(
-                    reset_after, self._wait(rate, acquire, now, rate.size, 0, True)[0]
+                    reset_after, self._wait(rate, acquire, now, rate.size, 0, True).length
                 )
-            usage.append((remaining, reset_after))
+            usage.append(RuleUsage(remaining, reset_after))
         return usage
 
-    def meters_in_use(self, now: int) -> list[tuple[str, int, int, int]]:
-        """Return the rate's id, count and size for each, and what counts."""
-        rates = ((meter.rate, meter.used(now)) for meter in self.meters.values())
-        return [(rate.id, rate.count, rate.size, used) for rate, used in rates if used]
+    def meters_in_use(self, now: int) -> list[MeterUsage]:
+        """Return those in which anything counts."""
+        usage = (MeterUsage(meter.rate, meter.used(now)) for meter in self.meters.values())
+        return [each for each in usage if each.used]
 
     def drop_spent_meters(self, now: int) -> None:
         """Forget the meters in which nothing counts. That changes no answer, so it can wait."""
@@ -262,18 +276,19 @@ class Usage:
 
     def _wait(
         self, rate: Rate, acquire: Acquire, now: int, amount: int, others: int, looks_only: bool
-    ) -> tuple[int, Blocker]:
+    ) -> _Wait:
         """Return the time until `amount` fits beside what is held and what `others` wait for."""
         if amount > rate.size:
-            return MAX_WAIT, Blocker.TIME
+            return _Wait(MAX_WAIT)
         if amount + others > rate.size:
-            return self._wait(rate, acquire, now, rate.size, 0, looks_only)[0], Blocker.QUEUE
+            until_empty = self._wait(rate, acquire, now, rate.size, 0, looks_only)
+            return _Wait(until_empty.length, Blocker.QUEUE)
         meter, holds = self._meter(rate, acquire, now, looks_only), self.holds
         held = holds.by_rate.get(rate.id) if holds and holds.timers.count else None
         need = amount + others + (held.total if held else 0)
         if not (holds and held) or need <= rate.size:
             wait = meter.wait(rate, now, need) if meter else 0
-            return (min(wait, MAX_WAIT), Blocker.TIME) if wait else _NO_WAIT
+            return _Wait(min(wait, MAX_WAIT)) if wait else _NO_WAIT
 
         # Some holds must be charged and drain first. At best, the running calls return now.
         meter, at = meter.scratch(now) if meter else None, now
@@ -286,7 +301,7 @@ class Usage:
                     if need <= rate.size:
                         break
         wait = at - now + (meter.wait(rate, at, min(need, rate.size)) if meter else 0)
-        return min(wait, MAX_WAIT), Blocker.RUNNING_CALLS if held.running else Blocker.TIME
+        return _Wait(min(wait, MAX_WAIT), Blocker.RUNNING_CALLS if held.running else Blocker.TIME)
 
     def _charged(self, meter: Meter | None, rate: Rate, at: int, amount: int) -> Meter:
         meter = meter or METERS[rate.algorithm](rate, at)
@@ -306,7 +321,7 @@ class Usage:
         if refundable:
             meter.expect_refund(at)
 
-    def _land(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
+    def _charge_hold(self, holds: Holds, amounts: Mapping[str, int], at: int) -> None:
         for rate_id in amounts:
             if amount := amounts[rate_id]:
                 self.charge(holds.by_rate[rate_id].rate, at, amount, self.epoch != 0)

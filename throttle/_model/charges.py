@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .checks import SECOND, duration
 from .rule import Rule
@@ -53,7 +53,18 @@ def rates_of(rule: Rule, owner: str = "") -> tuple[Rate, Rate | None]:
     return rate("main", rule), rate("burst", rule.burst) if rule.burst else None
 
 
-Charge = tuple[Rule, Rate, Rate | None, int]  # a rule, its rate, its burst's, and the amount
+class Charge(NamedTuple):
+    """What one call asks of one rule, whose `main` rate pays unless only its `burst` has room."""
+
+    rule: Rule
+    main: Rate
+    burst: Rate | None
+    amount: int
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return (self.main, self.burst) if self.burst else (self.main,)
+
 
 # The rates that an account counts calls for, by id. Each has when it is to be given up, or 0 if the
 # latest call was made under it.
@@ -67,11 +78,6 @@ class Charges:
     `too_large` for a rule of an override, that has when the override ends, and the rule.
     """
 
-    __slots__ = (
-        *("items", "costs", "learns", "age", "exempt", "span", "calendars", "sole", "amount"),
-        *("mains", "amounts", "in_use", "too_large"),
-    )
-
     def __init__(
         self,
         items: Sequence[Charge],
@@ -84,9 +90,9 @@ class Charges:
         self.learns = learns
         self.age = age
         self.exempt = not any(costs.values())
-        self.span = max((main.window for _, main, _, _ in items), default=SECOND)
-        self.calendars = [rate for item in items for rate in item[1:3] if rate and rate.calendar]
-        self.mains = [main for _, main, _, _ in items]
+        self.span = max((item.main.window for item in items), default=SECOND)
+        self.calendars = [rate for item in items for rate in item.rates if rate.calendar]
+        self.mains = [item.main for item in items]
         self.amounts = self.paid_by(self.mains)
         self.in_use: Counted = {main.id: (main, 0) for main in self.mains}
         self.too_large: tuple[int, Rule] | None = None
@@ -99,4 +105,5 @@ class Charges:
 
     def paid_by(self, payers: Sequence[Rate]) -> Mapping[str, int]:
         """Return the amounts that are not 0, by the id of the rate that pays for each rule."""
-        return {rate.id: item[3] for rate, item in zip(payers, self.items, strict=True) if item[3]}
+        paid = zip(payers, self.items, strict=True)
+        return {rate.id: item.amount for rate, item in paid if item.amount}

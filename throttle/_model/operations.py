@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from . import causes
 from .charges import Charges, Rate
 from .checks import MAX_WAIT, SECOND
 from .results import Learned
 from .rule import Rule
+
+A = TypeVar("A", covariant=True)
 
 MIN_HINT = SECOND // 20
 UNTIL_RENEWED = -1  # as a hold: it lasts until a `Renew` gives it a length
@@ -61,40 +63,7 @@ class Position:
 PASSING_BY = Position()
 
 
-class Acquire:
-    """Admit a call, or spend nothing. It gives a `Result`.
-
-    A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. Here and
-    elsewhere, `learning` is opaque: only `_learning` makes or reads it.
-    """
-
-    __slots__ = (
-        *("charges", "call_id", "hold", "max_in_flight", "refundable", "position"),
-        *("learning", "subqueue", "rules_age"),
-    )
-
-    def __init__(
-        self,
-        charges: Charges,
-        call_id: int = 0,
-        hold: int = 0,
-        max_in_flight: int = 0,
-        refundable: bool = False,
-        position: Position = PASSING_BY,
-        learning: Any = None,
-        subqueue: int = 0,
-    ) -> None:
-        self.charges = charges
-        self.call_id = call_id
-        self.hold = hold
-        self.max_in_flight = max_in_flight
-        self.refundable = refundable
-        self.position = position
-        self.learning = learning
-        self.subqueue = subqueue  # that it was last rejected for
-        self.rules_age = charges.age() if charges.age else 0
-
-
+@dataclass(slots=True, eq=False)
 class Rejection:
     """A no. The call should not pass before `wait`, but may after `recheck`, if that is set.
 
@@ -103,26 +72,17 @@ class Rejection:
     be known.
     """
 
-    __slots__ = ("wait", "rule", "blocker", "recheck", "cause", "name", "subqueue", "hint")
+    wait: int
+    rule: Rule | None = None
+    blocker: Blocker = Blocker.TIME
+    recheck: int = 0
+    cause: str = causes.RULE
+    name: str = ""
+    subqueue: int = 0
+    hint: int = 0
 
-    def __init__(
-        self,
-        wait: int,
-        rule: Rule | None,
-        blocker: Blocker = Blocker.TIME,
-        recheck: int = 0,
-        cause: str = causes.RULE,
-        name: str = "",
-        subqueue: int = 0,
-    ) -> None:
-        self.wait = wait if wait < MAX_WAIT else MAX_WAIT
-        self.rule = rule
-        self.blocker = blocker
-        self.recheck = recheck
-        self.cause = cause
-        self.name = name
-        self.subqueue = subqueue
-        self.hint = 0
+    def __post_init__(self) -> None:
+        self.wait = min(self.wait, MAX_WAIT)
 
     @property
     def reason(self) -> str:
@@ -153,7 +113,7 @@ class Rejection:
 
 @dataclass(slots=True, eq=False)
 class Grant:
-    """A yes: which rate paid for each rule, and when the charge lands.
+    """A yes: which rate paid for each rule, and when the charge counts from.
 
     A refund needs the account to have the same `epoch`, which a reset changes. `from_fallback` says
     that the store was down.
@@ -173,12 +133,85 @@ ADMITTED = Grant()  # The yes to one whose end will have nothing to correct.
 Result = Grant | Rejection | None
 
 
-@dataclass(slots=True, eq=False)
-class Release:
-    """Correct a call's cost, record how far it has come, and free a slot unless `slot_id` is 0.
+class Released(NamedTuple):
+    """When a call's charge counts from, and whether its slot was still there."""
 
-    It gives when the call's charge lands, and whether the slot was still there.
+    stamp: int
+    had_slot: bool
+
+
+class RuleUsage(NamedTuple):
+    """What is left under one rule, and the time until all of it is back."""
+
+    remaining: int
+    reset_after: int
+
+
+class MeterUsage(NamedTuple):
+    """What counts under one rate."""
+
+    rate: Rate
+    used: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """How a key stands. It has `meters` only if it was asked about no rule."""
+
+    rejection: Rejection | None
+    usage: Sequence[RuleUsage]
+    in_flight: int
+    paused_for: int
+    meters: Sequence[MeterUsage]
+    learned: Learned | None = None
+    learned_wait: int | None = None
+
+
+class Field(NamedTuple):
+    """A text that a store keeps, and for how much longer."""
+
+    text: str
+    lasts: int
+
+
+Fields = Mapping[str, Field]
+
+
+class Operation(Generic[A]):
+    """Something that a store does to one account. `A` is the type of its answer.
+
+    In each, `learning` is opaque: only `_learning` makes or reads it.
     """
+
+    __slots__ = ()
+
+
+@dataclass(slots=True, eq=False)
+class Acquire(Operation[Result]):
+    """Admit a call, or spend nothing.
+
+    A call with no `call_id` has no end. A `max_in_flight` of 0 takes no slot. `subqueue` is the one
+    that it was last rejected for.
+    """
+
+    charges: Charges
+    call_id: int = 0
+    hold: int = 0
+    max_in_flight: int = 0
+    refundable: bool = False
+    position: Position = PASSING_BY
+    learning: Any = None
+    subqueue: int = 0
+    rules_age: int = 0
+
+    def __post_init__(self) -> None:
+        if self.charges.age:
+            self.rules_age = self.charges.age()
+
+
+@dataclass(slots=True, eq=False)
+class Release(Operation[Released]):
+    """Correct a call's cost, note how far it has come, and free a slot unless `slot_id` is 0."""
 
     call_id: int
     grant: Grant
@@ -189,7 +222,7 @@ class Release:
 
 
 @dataclass(slots=True, eq=False)
-class Renew:
+class Renew(Operation[int | None]):
     """Start a slot's lease afresh, or else, given a `hold`, the call's hold.
 
     It gives when that now ends, or None if it had run out. One that `is_routine` will be followed
@@ -202,71 +235,51 @@ class Renew:
 
 
 @dataclass(slots=True, eq=False)
-class Inspect:
-    """Say what `acquire` would be told, and what is left, changing nothing. It gives a `Snapshot`.
+class Inspect(Operation[Snapshot]):
+    """Say what `acquire` would be told, and what is left, changing nothing.
 
-    Given `calls`, that also has the time for which learned limits would hold up so many.
+    Given `calls`, that includes the time for which learned limits would hold up so many.
     """
 
     acquire: Acquire
     calls: int = 0
 
 
-@dataclass(slots=True)
-class Snapshot:
-    """A key's standing, with (remaining, reset_after) for each rule.
-
-    If it was asked about no rule, `meters` has (rate id, count, size, used) for each in use.
-    """
-
-    rejection: Rejection | None
-    usage: Sequence[tuple[int, int]]
-    in_flight: int
-    paused_for: int
-    meters: Sequence[tuple[str, int, int, int]]
-    learned: Learned | None = None
-    learned_wait: int | None = None
-
-
 @dataclass(slots=True, eq=False)
-class Pause:
-    """Refuse every call for `length`, unless paused for longer. None ends the pause."""
+class Pause(Operation[None]):
+    """Reject every call for `length`, unless paused for longer. None ends the pause."""
 
     length: int | None
     reason: str = ""
 
 
 @dataclass(slots=True, eq=False)
-class Reset:
+class Reset(Operation[None]):
     """Forget usage, holds, the pause and what was learned. Slots stay, unless it `frees_slots`."""
 
     frees_slots: bool = False
 
 
-Fields = Mapping[str, tuple[str, int]]  # by field: a text, and how long it lasts
-
-
-class SetFields(NamedTuple):
-    """Set or delete fields of a limiter's record. It gives the `wanted` ones, or else all.
+@dataclass(slots=True, eq=False)
+class SetFields(Operation[Fields]):
+    """Set or delete fields, such as a limiter's settings. It gives the `wanted` ones, or else all.
 
     Those are named up to any colon. If it `only_extends`, a field that would last longer stays.
     """
 
-    changes: Mapping[str, tuple[str, int] | None]
+    changes: Mapping[str, Field | None]
     wanted: Sequence[str] | None
     only_extends: bool = False
 
 
-class Learn(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Learn(Operation[None]):
     """Give an account on Redis what a process has worked out for its learning."""
 
     learning: Any
 
 
-Operation = Acquire | Release | Renew | Inspect | Pause | Reset | SetFields | Learn
-
-
-def timers_named_by(operation: Operation) -> Sequence[int]:
+def timers_named_by(operation: Operation[object]) -> Sequence[int]:
     """Return the timers that an operation names."""
     if isinstance(operation, Release):
         learned = operation.learning.timer_ids() if operation.learning else ()
@@ -280,7 +293,7 @@ def timers_named_by(operation: Operation) -> Sequence[int]:
 def undoing(acquire: Acquire, grant: Grant | None = None) -> Release:
     """Return what cancels `acquire`. Its charges come back only if there is a `grant` for them."""
     paid = zip(grant.payers, acquire.charges.items, strict=False) if grant else ()
-    refunds = [(payer, -charge[3]) for payer, charge in paid if charge[3]]
+    refunds = [(payer, -charge.amount) for payer, charge in paid if charge.amount]
     slot_id = acquire.call_id if acquire.max_in_flight else 0
     unsent = grant and grant.learning and grant.learning.unsent(acquire.charges.costs)
     return Release(acquire.call_id, grant or PAID, Ending.CANCELLED, slot_id, refunds, unsent)

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-Timer = tuple[int, int, int, Any]  # (ends, call id, since, what it is about)
+
+class Timer(NamedTuple):
+    """One of them. They sort by when they end."""
+
+    ends: int
+    id: int
+    since: int
+    about: Any = None
 
 
 class Timers:
@@ -29,9 +36,9 @@ class Timers:
 
     def add(self, timer: Timer) -> None:
         """Add the timer of a call that has none."""
-        if not self.count or timer[0] < self.soonest:
-            self.soonest = timer[0]
-        self._by_id[timer[1]] = timer
+        if not self.count or timer.ends < self.soonest:
+            self.soonest = timer.ends
+        self._by_id[timer.id] = timer
         self.count += 1
         insort(self._order, timer)
 
@@ -53,17 +60,17 @@ class Timers:
         first = next(iter(self), None) if self.count and self.soonest <= now else None
         if first is None:
             return None
-        self.soonest = first[0]
-        return first if first[0] <= now else None
+        self.soonest = first.ends
+        return first if first.ends <= now else None
 
     def drop_ended(self, now: int) -> None:
         """Remove those whose time is up."""
-        while (first := self.first_ended(now)) and self.pop(first[1]):
+        while (first := self.first_ended(now)) and self.pop(first.id):
             pass
 
     def latest(self) -> int:
         """Return a time after which none ends."""
-        return self._order[-1][0] if self._order else self.soonest
+        return self._order[-1].ends if self._order else self.soonest
 
     def clear(self) -> None:
         """Remove them all."""
@@ -71,9 +78,9 @@ class Timers:
 
     def step_back(self, now: int) -> None:
         """Start at `now` those that start in the future."""
-        for ends, call_id, since, about in [timer for timer in self if timer[2] > now]:
+        for ends, call_id, since, about in [timer for timer in self if timer.since > now]:
             self.pop(call_id)
-            self.add((now + ends - since, call_id, now, about))
+            self.add(Timer(now + ends - since, call_id, now, about))
 
 
 class EndlessTimers(Timers):
@@ -82,7 +89,7 @@ class EndlessTimers(Timers):
     __slots__ = ()
 
     def add(self, timer: Timer) -> None:
-        self._by_id[timer[1]], self.soonest = timer, timer[0]
+        self._by_id[timer.id], self.soonest = timer, timer.ends
         self.count = len(self._by_id)
 
     def pop(self, call_id: int) -> Timer | None:

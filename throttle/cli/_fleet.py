@@ -10,17 +10,19 @@ from dataclasses import asdict
 from difflib import get_close_matches
 from itertools import islice
 from reprlib import repr as brief
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from .._api.limiter import RateLimiter, core_of
 from .._engine.policy import Tier
 from .._model.causes import plain_token
-from .._model.charges import Charges, rate_for
+from .._model.charges import Charges, Rate
 from .._model.checks import MAX_COUNT, MAX_DURATION, REQUESTS, SECOND, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.keys import Digest, digest_of
 from .._model.operations import (
+    A,
     Acquire,
+    Field,
     Fields,
     Inspect,
     Operation,
@@ -29,7 +31,7 @@ from .._model.operations import (
     SetFields,
     Snapshot,
 )
-from .._model.rule import PERIODS, Rule, rules_from_json
+from .._model.rule import PERIODS, Algorithm, Rule, rules_from_json
 from ..stores.requests import Address
 from ..stores.settings import (
     LABEL_FIELD,
@@ -175,7 +177,7 @@ class Fleet:
         """Pause one key, or all. Return the seconds of the pause that is then in force."""
         if key.text is None:
             self.limiter(name).pause_all(seconds, reason=reason)
-            return max(seconds, self._fields_of(name).get(PAUSE_FIELD, ("", 0))[1] / SECOND)
+            return max(seconds, self._fields_of(name).get(PAUSE_FIELD, Field("", 0)).lasts / SECOND)
         pause = Pause(duration(seconds, "the pause", least=1), check_reason(reason))
         digests = self._digests_for(name, key.text, self._fields_of(name), key.is_new)
         self._run(name, digests, pause)
@@ -217,7 +219,7 @@ class Fleet:
             self._run_all([(self._settings_of(name), SetFields({}, None))]) if is_a_name else [{}]
         )
         if fields:
-            return fields  # type: ignore[no-any-return]
+            return fields
         names = self._names()
         if len(names) > _MOST_NAMES:
             near = ", ".join(map(repr, get_close_matches(name, names, _MOST_NAMES))) or "none"
@@ -226,12 +228,12 @@ class Fleet:
             mend = f"This store has: {', '.join(map(repr, names)) or f'none. {ELSEWHERE}'}"
         raise ThrottleError(f"no limiter is called {brief(name)}. {mend}")
 
-    def _run(self, name: str, digests: Sequence[bytes], operation: Operation) -> list[Any]:
+    def _run(self, name: str, digests: Sequence[bytes], operation: Operation[A]) -> list[A]:
         ids = (self._connection.driver.id_of(name, digest) for digest in digests)
         return self._run_all([(Address(id_, name, None), operation) for id_ in ids])
 
-    def _run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
-        answers: list[Any] = []
+    def _run_all(self, parts: Sequence[tuple[Address, Operation[A]]]) -> list[A]:
+        answers: list[A] = []
         for first in range(0, len(parts), _PAGE):
             answers += self._connection.run_all(parts[first : first + _PAGE])
             if len(parts) > _PAGE:
@@ -246,7 +248,7 @@ class Fleet:
 
     def _labels_of(self, name: str, digests: Sequence[bytes]) -> list[str]:
         found = self._run(name, digests, SetFields({}, (LABEL_FIELD,)))
-        return [fields[LABEL_FIELD][0] if LABEL_FIELD in fields else "" for fields in found]
+        return [fields[LABEL_FIELD].text if LABEL_FIELD in fields else "" for fields in found]
 
     def _digests_for(
         self, name: str, text: str, fields: Fields, is_new: bool = False
@@ -309,10 +311,8 @@ class Fleet:
 
     def _limiter_like(self, name: str, fields: Fields, found: Snapshot) -> RateLimiter:
         # Where the rules depend on the key, its meters say what they were.
-        meters = (meter[:3] for meter in found.meters if meter[0].startswith("main:"))
-        rules = rules_from_json(_options_in(fields)["rules"]) or [
-            _rule_of(*each) for each in meters
-        ]
+        rates = (rate for rate, _ in found.meters if rate.id.startswith("main:"))
+        rules = rules_from_json(_options_in(fields)["rules"]) or [_rule_of(rate) for rate in rates]
         return RateLimiter(rules=rules or None, learn=True, name=name, store=self._store)
 
     def _parents_of(self, fields: Fields, digest: bytes) -> Iterator[tuple[str, str, float | None]]:
@@ -341,7 +341,7 @@ def configured_in(limiter: dict[str, Any]) -> list[str]:
 
 
 def _options_in(fields: Fields) -> dict[str, Any]:
-    return _NO_OPTIONS | (json.loads(fields[LIMITER_FIELD][0]) if LIMITER_FIELD in fields else {})
+    return _NO_OPTIONS | (json.loads(fields[LIMITER_FIELD].text) if LIMITER_FIELD in fields else {})
 
 
 def _described(name: str, fields: Fields) -> dict[str, Any]:
@@ -400,7 +400,7 @@ def _parent_digests_in(fields: Fields) -> dict[bytes, bytes]:
 
 def _may_be_blocked(found: Snapshot, fields: Fields) -> bool:
     slots = _options_in(fields)["max_in_flight"]
-    is_spent = any(used >= size for _, _, size, used in found.meters)
+    is_spent = any(used >= rate.size for rate, used in found.meters)
     quotas = found.learned.quotas if found.learned else ()
     is_full = bool(slots and found.in_flight >= slots)
     return (
@@ -413,19 +413,20 @@ def _may_be_blocked(found: Snapshot, fields: Fields) -> bool:
 
 def _load(found: Snapshot) -> tuple[float, ...]:
     """Return what makes a key busy, the most telling first."""
-    used = max((used / size for _, _, size, used in found.meters), default=0)
+    used = max((used / rate.size for rate, used in found.meters), default=0)
     return found.rejection is not None, found.in_flight, used, found.learned is not None
 
 
-def _rule_of(rate_id: str, count: int, size: int) -> Rule:
-    rate, unit = rate_for(rate_id, count, size), rate_id.split(":", 3)[3]
-    period = {micros: period for period, micros in PERIODS.items()}.get(rate.window)
-    options: dict[str, Any] = {"algorithm": rate.algorithm, "unit": unit}
-    options |= {
-        "capacity": size if size not in (count, MAX_COUNT) else None,
-        "zone": rate_id.split(":")[2].partition("@")[2] or None,
-    }
-    return Rule(count, period or rate.window / SECOND, **options)  # type: ignore[arg-type]
+def _rule_of(rate: Rate) -> Rule:
+    period: Any = {micros: period for period, micros in PERIODS.items()}.get(rate.window)
+    return Rule(
+        rate.count,
+        period or rate.window / SECOND,
+        algorithm=cast(Algorithm, rate.algorithm),
+        capacity=rate.size if rate.size not in (rate.count, MAX_COUNT) else None,
+        unit=rate.unit,
+        zone=rate.calendar.zone if rate.calendar else None,
+    )
 
 
 def _without_names(learned: dict[str, Any]) -> dict[str, Any]:

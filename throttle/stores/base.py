@@ -29,7 +29,7 @@ class Command(NamedTuple):
 
     backend: Backend
     key: Hashable
-    operation: Operation
+    operation: Operation[object]
 
 
 class Backend(ABC):
@@ -47,7 +47,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def execute_now(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
         """Run one operation and return what it gives, or else do nothing and return `NEEDS_IO`."""
 
     @abstractmethod

@@ -65,7 +65,7 @@ class Connection(Guarded):
             raise self.as_raised(error) from error
         return found, True
 
-    def run_all(self, parts: Sequence[tuple[Address, Operation]]) -> list[Any]:
+    def run_all(self, parts: Sequence[tuple[Address, Operation[object]]]) -> list[Any]:
         """Run many operations, each by itself. Return their answers, or raise the first error."""
         requests = [Request([part]) for part in parts]
         batchers = [self.batcher_for(address.id) for address, _ in parts]
@@ -99,7 +99,7 @@ def _batcher_for(driver: Driver, by_node: dict[Hashable, Batcher], account_id: b
 
 
 def _send_later(driver: Driver, by_node: dict[Hashable, Batcher], request: Request) -> None:
-    _batcher_for(driver, by_node, request.parts[0][0].id).send_later(request)
+    _batcher_for(driver, by_node, request.address.id).send_later(request)
 
 
 @atexit.register

@@ -21,6 +21,7 @@ from .._model.operations import (
     Pause,
     Rejection,
     Release,
+    Released,
     Renew,
     undoing,
 )
@@ -73,8 +74,9 @@ class Request:
     follow_ups: Sequence[Request] = ()  # that the driver has made of its answers
     _in_doubt_since = 0.0
 
-    def __init__(self, parts: Sequence[tuple[Address, Operation]]) -> None:
+    def __init__(self, parts: Sequence[tuple[Address, Operation[object]]]) -> None:
         self.parts = parts
+        self.address, self.operation = parts[0]  # The others are of the same kind.
         self.written = real_seconds()
 
     @property
@@ -88,7 +90,7 @@ class Request:
     @property
     def must_arrive(self) -> bool:
         """Whether it is to be kept and sent again if it fails."""
-        first = self.parts[0][1]
+        first = self.operation
         return (
             isinstance(first, Release)
             or (isinstance(first, Pause) and first.length is not None)
@@ -97,7 +99,7 @@ class Request:
 
     def plain_acquire(self) -> Acquire | None:
         """Return its operation, if that is one acquire that a bare meter could decide."""
-        acquire = self.parts[0][1]
+        acquire = self.operation
         if type(acquire) is not Acquire or acquire.call_id or len(self.parts) > 1:
             return None
         return acquire if acquire.charges.sole and acquire.position is PASSING_BY else None
@@ -123,7 +125,7 @@ class Request:
         if isinstance(first, Pause):
             if first.length and not address.read_clock:
                 rest = Pause(max(0, first.length - age), first.reason)
-                self.parts, self.written = [(address, rest)], now
+                self.parts, self.operation, self.written = [(address, rest)], rest, now
             return bool(address.read_clock or first.length is None or first.length > age)
         if self._in_doubt_since and (now - self._in_doubt_since) * SECOND > _SURELY_KNOWN * MEMORY:
             # The store may have forgotten it. A refund lost is safe, and one made twice is not.
@@ -134,7 +136,7 @@ class Request:
         """Return what stands for the answers when the store has run it before."""
         ask_again = Rejection(0, None, Blocker.QUEUE, 0, causes.QUEUE)
         return [
-            (each.grant.stamp, True)
+            Released(each.grant.stamp, True)
             if isinstance(each, Release)
             else None
             if not isinstance(each, Acquire)
@@ -143,7 +145,7 @@ class Request:
         ]
 
 
-def _without_refunds(release: Operation) -> Operation:
+def _without_refunds(release: Operation[object]) -> Operation[object]:
     if not isinstance(release, Release):
         return release
     debts = [(rate, change) for rate, change in release.changes if change > 0]

@@ -11,7 +11,7 @@ from .._model import causes
 from .._model.checks import MAX_DURATION
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import digest_of
-from .._model.operations import Blocker, Fields, Rejection
+from .._model.operations import Fields, Rejection
 from .._model.rule import Rule, rules_from_json, rules_to_json
 from .._system.clock import ClockLike, wait_clock_of
 
@@ -135,7 +135,7 @@ class Settings:
         if (pause := self.in_force.get(PAUSE_FIELD)) is None:
             return None
         wait = max(1, pause.until - self.now())
-        return Rejection(wait, None, Blocker.TIME, 0, causes.PAUSE, pause.reason)
+        return Rejection(wait, cause=causes.PAUSE, name=pause.reason)
 
     def override_ends_in(self) -> int:
         """Return the time for which a wait under today's rules can be relied on."""

@@ -84,7 +84,7 @@ class SharedBackend(Backend):
             self._shared_settings.admitted += 1
         return answers[0]  # type: ignore[no-any-return]
 
-    def execute_now(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
         return NEEDS_IO
 
     async def execute(
@@ -111,7 +111,7 @@ class SharedBackend(Backend):
                     self._connection.leases.keep(address, operation.call_id, is_hold=False)
                 if operation.hold == UNTIL_RENEWED:
                     self._connection.leases.keep(address, operation.call_id, is_hold=True)
-            elif address in slots_held and not answer[1]:
+            elif address in slots_held and not answer.had_slot:
                 warn_of_lost_lease(address.name)
         return request.answers
 

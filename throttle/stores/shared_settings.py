@@ -13,7 +13,7 @@ from typing import Any
 from .._model.checks import DAY, MAX_DURATION, SECOND
 from .._model.events import log
 from .._model.keys import digest_of
-from .._model.operations import Fields, SetFields
+from .._model.operations import Field, Fields, SetFields
 from .._system.clock import ClockLike, real_seconds
 from .._system.process import process
 from .._system.sleepers import new_sleeper, run_to_end
@@ -60,7 +60,7 @@ class SharedSettings(Settings):
         self._counted_since = real_seconds()
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
-        changes = {field: None if text is None else (text, length or MAX_DURATION)}
+        changes = {field: None if text is None else Field(text, length or MAX_DURATION)}
         update = SetFields(
             changes,
             (OVERRIDE_FIELD, PAUSE_FIELD),
@@ -119,7 +119,7 @@ class SharedSettings(Settings):
     def _own_field(self) -> str:
         return f"{PROCESS_FIELD}{self._connection.driver.owner}"
 
-    def _news(self) -> dict[str, tuple[str, int] | None]:
+    def _news(self) -> dict[str, Field]:
         if not (followers := self.followers()):
             return {}
         limiter, now = followers[0], real_seconds()
@@ -140,8 +140,8 @@ class SharedSettings(Settings):
         }
         self.admitted, self.rejected, self._counted_since = 0, 0, now
         return {
-            LIMITER_FIELD: (json.dumps(about), _LISTED),
-            self._own_field(): (json.dumps(own), _PRESENT),
+            LIMITER_FIELD: Field(json.dumps(about), _LISTED),
+            self._own_field(): Field(json.dumps(own), _PRESENT),
         }
 
 

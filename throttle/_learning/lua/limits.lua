@@ -2,7 +2,7 @@
 
 function builders.limits()
   local limits = {}
-  local BUCKET, LOG, UNIT, USUAL = 2, 3, 5, 6
+  local CAUSE, BUCKET, LOG, UNIT, USUAL = 1, 2, 3, 5, 6
   local TOKENS, OPENS, RATE, FULL, PROBES = 1, 2, 3, 4, 5
   local MOST, SPAN, TIMES, AMOUNTS, DROPPED = 1, 2, 3, 4, 5
   local UNLIMITED, LOG_ENTRIES = 1e15, 32
@@ -63,8 +63,8 @@ function builders.limits()
   function limits.spend(all, at, costs, reports, is_scout)
     for _, limit in ipairs(all) do
       local cost = costs[limit[UNIT]] or limit[USUAL]
-      local counts = reports or (limit[1] ~= 'concurrency' and limit[1] ~= 'caution')
-      if limit[1] == 'scout' then counts = is_scout end
+      local counts = reports or (limit[CAUSE] ~= 'concurrency' and limit[CAUSE] ~= 'caution')
+      if limit[CAUSE] == 'scout' then counts = is_scout end
       if counts then
         if limit[BUCKET] then bucket_spend(limit[BUCKET], at, cost) end
         if limit[LOG] and cost > 0 then log_spend(limit[LOG], at, cost) end
@@ -73,7 +73,7 @@ function builders.limits()
   end
 
   function limits.in_flight(all, at)
-    return all[1] and all[1][1] == 'concurrency' and total(all[1][LOG], at) or 0
+    return all[1] and all[1][CAUSE] == 'concurrency' and total(all[1][LOG], at) or 0
   end
 
   function limits.last_opening(all)

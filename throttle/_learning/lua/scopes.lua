@@ -1,14 +1,19 @@
 -- The copy of scopes.py, with `place` from directory.py. No learning happens here. A scope has what
--- Scope.encode gives, and a `log` of what its `state` has yet to observe, numbered on from `folded`. A
--- process plays that to the learner, and publishes new limits. An entry is {'departed', at, costs,
--- reports, is a scout}, {'resumed', at}, or {'answered', at, sent, the reply, the departure if it had
--- none, whether it may stop calls}.
+-- Scope.encode gives, and a `log` of what its `state` has yet to observe, numbered on from
+-- `folded`. A process plays that to the learner, and publishes new limits. An entry is {'departed',
+-- at, costs, reports, is a scout}, {'resumed', at}, or {'answered', at, sent, the reply, the
+-- departure if it had none, whether it may stop calls}.
 
 function builders.learning()
   local learning, timers, limits = {}, use.timers, use.limits
   local WHOLE_KEY, NO_QUOTA, UNLIMITED_PATIENCE, VALUES, NUMBERS = 1, 0, 2, 2 ^ 32, 2 ^ 48
-  local FEATURES, REPORTS, PATIENCE, MARKS = 1, 2, 3, 7 -- in a question, and in a limit
+  local FEATURES, REPORTS, PATIENCE = 1, 2, 3 -- in a question
   local ALL, SIGNATURE, CONTEXT, ENDPOINT = 1, 2, 3, 4 -- in its features
+  local LIMIT_CAUSE, LIMIT_NAME, LIMIT_UNIT, MARKS = 1, 4, 5, 7 -- in a limit
+  local GROUPS, ROUTES, FIRST, USUAL = 1, 2, 3, 4 -- in a directory
+  local GROUP, QUOTA = 1, 2 -- in a placement
+  local EVENT, AT, MAY_STOP = 1, 2, 6 -- in an entry of the log
+  local BEGAN = 1 -- in what a wait is about
   local IDLE, MOST_SCOPES, EVICTION_LOOKS, MOST_IN_STATUS = 3600, 10000, 8, 16
   local MAX_PAUSE, PROBE_GROWTH, LONGEST_PROBE_GAP = 3600, 4, 86400
   local LONGEST_LOG = 32 -- entries, after which any process is asked to replay them
@@ -76,12 +81,13 @@ function builders.learning()
     hash.to_fold[number] = scope
   end
 
-  -- Returns how many replies are yet to be replayed, when the first came, and if any may stop calls.
+  -- Returns how many replies are yet to be replayed, when the first came, and if any may stop
+  -- calls.
   local function unfolded(scope)
     local count, first, may_stop = 0, nil, false
     for _, entry in ipairs(scope.log) do
-      if entry[1] == 'answered' then
-        count, first, may_stop = count + 1, first or entry[2], may_stop or entry[6]
+      if entry[EVENT] == 'answered' then
+        count, first, may_stop = count + 1, first or entry[AT], may_stop or entry[MAY_STOP]
       end
     end
     return count, first, may_stop
@@ -107,21 +113,22 @@ function builders.learning()
     return found
   end
 
-  -- Returns {group, quota, base, marks}. A directory is {groups, routes, first, usual}.
+  -- Returns {group, quota, base, marks}.
   local function place(directory, features)
-    local marks, most, identity = {}, 0, directory[4]
-    for _, group in ipairs(directory[1]) do
-      local found = marks_in(features[ALL], group[1], group[2])
+    local marks, most, identity = {}, 0, directory[USUAL]
+    for _, group in ipairs(directory[GROUPS]) do
+      local found = marks_in(features[ALL], unpack(group))
       if found and #found >= #marks then marks = found end
     end
     local group, base = marks[1] and sum_of(marks) + 2 or 0, features[CONTEXT] + sum_of(marks) - 2
-    if not directory[3] then return { group, base % NUMBERS + 2, false, marks } end
-    for _, route in ipairs(directory[2]) do
-      if #route[1] >= most and marks_in(features[ALL], route[1]) then
-        most, identity = #route[1], route[2]
+    if not directory[FIRST] then return { group, base % NUMBERS + 2, false, marks } end
+    for _, route in ipairs(directory[ROUTES]) do
+      local route_marks, route_identity = unpack(route)
+      if #route_marks >= most and marks_in(features[ALL], route_marks) then
+        most, identity = #route_marks, route_identity
       end
     end
-    base = (base - directory[3]) % NUMBERS
+    base = (base - directory[FIRST]) % NUMBERS
     return { group, identity == NO_QUOTA and 0 or (base + identity) % NUMBERS + 2, base, marks }
   end
 
@@ -130,7 +137,7 @@ function builders.learning()
     if not features then return { WHOLE_KEY }, { 0, 0, false, NONE } end
     local placement = place(whole and whole.directory or { NONE, NONE, false, NO_QUOTA }, features)
     local found = { WHOLE_KEY }
-    for _, number in ipairs({ placement[1], placement[2], features[ENDPOINT] }) do
+    for _, number in ipairs({ placement[GROUP], placement[QUOTA], features[ENDPOINT] }) do
       if number > 0 then table.insert(found, number) end
     end
     return found, placement
@@ -157,7 +164,9 @@ function builders.learning()
   -- Returns a rejection, or else nil and the scouts' limit if the call may go only by that.
   local function judge_by(number, scope, question, costs, ahead)
     local at, others, scouts = time_of(scope), {}, nil
-    for unit, cost in pairs(ahead) do others[unit], others[''] = cost, max(1, ahead.requests or 0) end
+    for unit, cost in pairs(ahead) do
+      others[unit], others[''] = cost, max(1, ahead.requests or 0)
+    end
     local due, cause, name, slow_start_due = scope.blocked_until or 0, 'retry_after', '', 0
     local _, first, may_stop = unfolded(scope)
     local is_abandoned = first and at >= first + FOLD_WITHIN
@@ -166,12 +175,12 @@ function builders.learning()
     if may_stop and is_abandoned and due <= at then due, cause = slow_start_due, 'backoff' end
     for _, limit in ipairs(scope.gates) do
       local own = limits.due(limit, at, costs, others)
-      if limit[1] == 'scout' then
+      if limit[LIMIT_CAUSE] == 'scout' then
         scouts = limit
-      elseif limit[1] == 'caution' then
+      elseif limit[LIMIT_CAUSE] == 'caution' then
         slow_start_due = max(slow_start_due, own)
       elseif own > due then
-        due, cause, name = own, limit[1], limit[4] .. ' ' .. limit[5]
+        due, cause, name = own, limit[LIMIT_CAUSE], limit[LIMIT_NAME] .. ' ' .. limit[LIMIT_UNIT]
       end
     end
     local is_held = micros(due - at) > 0
@@ -208,7 +217,9 @@ function builders.learning()
     for _, number in ipairs((drawn_on(acquire.learning))) do
       local scope = find(number)
       local rejection = scope and judge_by(number, scope, acquire.learning, acquire.costs, ahead)
-      if rejection and (not longest or weight(rejection) > weight(longest)) then longest = rejection end
+      if rejection and (not longest or weight(rejection) > weight(longest)) then
+        longest = rejection
+      end
     end
     return longest
   end
@@ -222,7 +233,9 @@ function builders.learning()
     limits.spend(scope.gates, at, costs, reports, scouts)
     table.insert(scope.log, { 'departed', at, costs, reports, scouts ~= nil })
     if #scope.log >= LONGEST_LOG then ask_to_fold(number, scope) end
-    return { number, scope.born, at, sent, in_flight, scope.accepted, scouts and scouts[MARKS] or NONE }
+    return {
+      number, scope.born, at, sent, in_flight, scope.accepted, scouts and scouts[MARKS] or NONE
+    }
   end
 
   function learning.depart(acquire)
@@ -230,14 +243,17 @@ function builders.learning()
     local found, placement = drawn_on(question)
     for _, number in ipairs(found) do
       local scope = find(number)
-      if not scope and question[REPORTS] and (number == WHOLE_KEY or number == placement[2]) then
+      if
+        not scope and question[REPORTS] and (number == WHOLE_KEY or number == placement[QUOTA])
+      then
         local first_limits = cjson.decode(acquire.learns)
         scope = new(now, number == WHOLE_KEY and first_limits or { first_limits[1] })
       end
       if scope then
         local _, scouts = judge_by(number, scope, question, acquire.costs, NONE)
         local at = time_of(scope)
-        table.insert(departures, depart(number, scope, at, acquire.costs, question[REPORTS], scouts))
+        table.insert(departures, depart(number, scope, at, acquire.costs,
+          question[REPORTS], scouts))
         keep(number, scope)
       end
     end
@@ -252,14 +268,15 @@ function builders.learning()
       if not timers.pop('wait', signature) and count_of('wait') >= MOST_SCOPES then
         timers.pop('wait', (select(2, timers.span('wait'))))
       end
-      timers.add('wait', signature, now, ends, { old and old[ABOUT][1] or now, max_pause })
-    elseif old and old[SINCE] > old[ABOUT][1] and wait == 0 then
+      timers.add('wait', signature, now, ends, { old and old[ABOUT][BEGAN] or now, max_pause })
+    elseif old and old[SINCE] > old[ABOUT][BEGAN] and wait == 0 then
       timers.pop('wait', signature)
     end
   end
 
   function learning.observe(report)
-    for _, reply in ipairs(report[1]) do
+    local replies, signature, wait, max_pause = unpack(report)
+    for _, reply in ipairs(replies) do
       local number, born, costs, is_accepted, may_stop, is_telling, text = unpack(reply)
       local scope = find(number) or (is_telling and new(now, {}))
       if scope and (not born or born == scope.born) then
@@ -272,7 +289,7 @@ function builders.learning()
         keep(number, scope)
       end
     end
-    if report[2] > 0 then note_wait(unpack(report, 2)) end
+    if signature > 0 then note_wait(signature, wait, max_pause) end
   end
 
   function learning.publish(number, born, last, state, new_limits, directory, max_pause)
@@ -281,7 +298,7 @@ function builders.learning()
     local later = {}
     for index = last - scope.folded + 1, #scope.log do
       local entry = scope.log[index]
-      if entry[1] == 'departed' then limits.spend(new_limits, unpack(entry, 2)) end
+      if entry[EVENT] == 'departed' then limits.spend(new_limits, unpack(entry, AT)) end
       table.insert(later, entry)
     end
     scope.state, scope.gates, scope.log, scope.folded = state, new_limits, later, last

@@ -105,7 +105,7 @@ class MemoryBackend(Backend, Guarded):
             for _, entry in self._entries:
                 if isinstance(entry, Account):
                     entry.slots = None
-                    entry.land_endless_holds(self._timeline.now())
+                    entry.charge_endless_holds(self._timeline.now())
 
     def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
         # The benchmark's targets need the tenth that each of two tricks here saves: the lock is
@@ -162,7 +162,7 @@ class MemoryBackend(Backend, Guarded):
                 self._sweep(now)
             return result
 
-    def execute_now(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
         with self.lock:
             account = found = self._entries.recent.get(key)
             if type(account) is _MemoryAccount:
@@ -177,7 +177,11 @@ class MemoryBackend(Backend, Guarded):
                 account = self._account(key, operation, now := self._timeline.now())
             answer = account.apply(operation, now)
             # A key that comes again, and needs its whole account, is left for the sweep to shrink.
-            if answer is PAID and (found is None or operation.charges.sole):  # type: ignore[union-attr]
+            if (
+                answer is PAID
+                and type(operation) is Acquire
+                and (found is None or operation.charges.sole)
+            ):
                 self._entries.recent[key] = _compact(account, now) or account
             if now >= self._sweep_at:
                 self._sweep(now)
@@ -223,7 +227,7 @@ class MemoryBackend(Backend, Guarded):
             entry = self._entries.recent[key] = METERS[rate.algorithm](rate, _LONG_AGO)
         return entry if isinstance(entry, Meter) and entry.rate is rate else None
 
-    def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
+    def _account(self, key: Hashable, operation: Operation[object], now: int) -> Account:
         entry = self._find(key)
         if isinstance(entry, Replayed):
             if not isinstance(operation, Reset):
@@ -272,10 +276,10 @@ class Unlimited(MemoryBackend):
     def try_acquire_at(self, key: Hashable, charges: Charges, timestamp: int) -> Result:
         return PAID
 
-    def execute_now(self, key: Hashable, operation: Operation) -> Any:
+    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
         return Account(_UNIX_TIME).apply(operation, 0)
 
-    def _account(self, key: Hashable, operation: Operation, now: int) -> Account:
+    def _account(self, key: Hashable, operation: Operation[object], now: int) -> Account:
         return Account(_UNIX_TIME)
 
 
@@ -301,10 +305,10 @@ def apply_in_memory(commands: Sequence[Any]) -> list[Any]:
 
 
 def _rejection(meter: Meter, charges: Charges, now: int) -> Rejection:
-    return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+    return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0].rule)
 
 
-def _is_plain(operation: Operation, entry: Kept | None) -> TypeGuard[Acquire]:
+def _is_plain(operation: Operation[object], entry: Kept | None) -> TypeGuard[Acquire]:
     """Say whether it is an acquire that the key's bare meter can decide."""
     if type(operation) is not Acquire or operation.call_id or operation.position.ahead:
         return False

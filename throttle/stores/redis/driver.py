@@ -76,7 +76,7 @@ class RedisDriver(Driver):
         # A call with one key suits any proxy or cluster. Levels must share one, and keep the order.
         is_split = all(len(request.parts) == 1 for request in batch)
         for request in batch:
-            group = request.parts[0][0].id if is_split else b""
+            group = request.address.id if is_split else b""
             if group not in script_calls:
                 script_calls[group] = ScriptCall(self.lease, self._skew)
             try:
@@ -136,7 +136,7 @@ class RedisDriver(Driver):
     def _send_plain(
         self, request: Request, acquire: Acquire, sender: int, tries: int
     ) -> Callable[[], Responses]:
-        address, (frame, shortcut) = request.parts[0][0], plain_arguments(acquire.charges)
+        address, (frame, shortcut) = request.address, plain_arguments(acquire.charges)
         now = b"%d" % address.read_clock() if address.read_clock else b"false"
         script_call = frame % (
             self._head % (self.owner, sender),
@@ -150,7 +150,7 @@ class RedisDriver(Driver):
         def receive() -> Responses:
             (reply,) = replies()
             if type(reply) is int:
-                return [(Rejection(reply, acquire.charges.items[0][0]) if reply else PAID,)]
+                return [(Rejection(reply, acquire.charges.items[0].rule) if reply else PAID,)]
             if isinstance(reply, Exception):
                 error = self._explained(reply)
                 goes_again = isinstance(error, ReadOnlyError) and tries > 1

@@ -10,7 +10,7 @@ from typing import Any
 from redis import ResponseError
 
 from ..._learning import replay
-from ..._model.charges import Charges, Rate
+from ..._model.charges import Charges, Rate, rate_for
 from ..._model.checks import SECOND
 from ..._model.operations import (
     PAID,
@@ -18,15 +18,19 @@ from ..._model.operations import (
     UNTIL_RENEWED,
     Acquire,
     Blocker,
+    Field,
     Grant,
     Inspect,
     Learn,
+    MeterUsage,
     Operation,
     Pause,
     Rejection,
     Release,
+    Released,
     Renew,
     Reset,
+    RuleUsage,
     SetFields,
     Snapshot,
 )
@@ -35,6 +39,7 @@ from ..requests import CorruptAccount, Request
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100
+_MAIN = 3  # the place of the main rate in an item, as lua/fields.lua has it
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
 
@@ -62,7 +67,7 @@ class ScriptCall:
             number = self.keys.setdefault(address.id, len(self.keys) + 1)
             when = b"false" if now is None else b"%d" % now
             parts.append(b"[%d,%b,%b]" % (number, when, self._operation(operation, now)))
-        once = type(request.parts[0][1]) is Release and request.must_not_repeat
+        once = type(request.operation) is Release and request.must_not_repeat
         self._encoded.append(b"[%d,%b,%b]" % (request.serial, _BOOLS[once], b",".join(parts)))
         self.requests.append(request)
 
@@ -83,7 +88,7 @@ class ScriptCall:
             Request([(addresses[key], replay.publication(*rest))]) for key, *rest in to_fold
         ]
 
-    def _operation(self, operation: Operation, now: int | None) -> bytes:
+    def _operation(self, operation: Operation[object], now: int | None) -> bytes:
         if type(operation) is Acquire:
             return b'"acquire",' + self._acquire(operation, now)
         if type(operation) is Inspect:
@@ -135,8 +140,8 @@ class ScriptCall:
     def encoded(self, charges: Charges, now: int | None, hold: int) -> bytes:
         """Return charges as JSON."""
         items = [
-            (amount, rule.unit, *[self._rate(rate, now, hold) for rate in rates if rate])
-            for rule, *rates, amount in charges.items
+            (item.amount, item.rule.unit, *[self._rate(rate, now, hold) for rate in item.rates])
+            for item in charges.items
         ]
         learns = charges.learns and replay.first_limits()
         return _encode([charges.costs, charges.exempt, learns, items]).encode()
@@ -193,31 +198,47 @@ def answers_in(request: Request, response: list[Any] | str | None) -> Sequence[A
         return CorruptAccount.caused_by(ResponseError(response))
     if response is None:
         return request.answers_to_a_repeat()
-    return [_answer(part[1], each) for part, each in zip(request.parts, response, strict=True)]
+    return [
+        _answer(operation, each)
+        for (_, operation), each in zip(request.parts, response, strict=True)
+    ]
 
 
-def _answer(operation: Operation, answer: Any) -> Any:
-    if type(operation) is Acquire and answer:
-        if answer == 1:
-            return PAID
-        if not answer[0]:
-            return _rejection(operation.charges, *answer[1:])
-        _, stamp, epoch, cleared, *roles = answer
-        paying = zip(operation.charges.items, roles, strict=True)
-        payers: list[Any] = [item[role - 2] for item, role in paying]
-        return Grant(payers, stamp, epoch, replay.clearance_in(cleared) if cleared else None)
+def _answer(operation: Operation[object], answer: Any) -> object:
+    if type(operation) is Acquire:
+        return answer and (PAID if answer == 1 else _result(operation.charges, *answer))
     if type(operation) is Inspect:
-        rejection, usage, in_flight, paused_for, learned, meters, now = answer
-        rejection = _rejection(operation.acquire.charges, *rejection) if rejection else None
-        snapshot = Snapshot(rejection, usage, in_flight, paused_for, meters)
-        if learned:
-            replay.add_report_in(learned, snapshot, operation, now)
-        return snapshot
-    return answer or {} if type(operation) is SetFields else answer
+        return _snapshot(operation, *answer)
+    if type(operation) is Release:
+        return Released(*answer)
+    if type(operation) is SetFields:
+        return {name: Field(*each) for name, each in (answer or {}).items()}
+    return answer
+
+
+def _result(charges: Charges, is_granted: int, *details: Any) -> Grant | Rejection:
+    if not is_granted:
+        return _rejection(charges, *details)
+    stamp, epoch, cleared, *roles = details
+    paying = zip(charges.items, roles, strict=True)
+    payers = [item.rates[role - _MAIN] for item, role in paying]
+    return Grant(payers, stamp, epoch, replay.clearance_in(cleared) if cleared else None)
 
 
 def _rejection(charges: Charges, wait: int, blamed: int, blocker: int, *rest: Any) -> Rejection:
-    rule = charges.items[blamed - 1][0] if blamed else None
-    rejection = Rejection(wait, rule, Blocker(blocker), *rest[:-1])
-    rejection.hint = rest[-1]
-    return rejection
+    rule = charges.items[blamed - 1].rule if blamed else None
+    return Rejection(wait, rule, Blocker(blocker), *rest)
+
+
+def _snapshot(inspect: Inspect, *answer: Any) -> Snapshot:
+    rejection, usage, in_flight, paused_for, learned, meters, now = answer
+    snapshot = Snapshot(
+        _rejection(inspect.acquire.charges, *rejection) if rejection else None,
+        [RuleUsage(*each) for each in usage],
+        in_flight,
+        paused_for,
+        [MeterUsage(rate_for(*numbers), used) for *numbers, used in meters],
+    )
+    if learned:
+        replay.add_report_in(learned, snapshot, inspect, now)
+    return snapshot

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..._ledger.account import acquire_together
 from ..._model.operations import PAID, Acquire, Inspect, Release, Result, SetFields, timers_named_by
+from ..._model.timers import Timer
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from ..requests import MEMORY, Address, CorruptAccount, Driver, Request, Responses
@@ -103,10 +104,10 @@ class SqlDriver(Driver):
         found, store_time = sql.lock(list(addresses))
         times = {account_id: _time_of(to, store_time) for account_id, to in addresses.items()}
         if found and len(batch) == 1 and (acquire := batch[0].plain_acquire()):
-            to = batch[0].parts[0][0]
+            to = batch[0].address
             if result := self._acquire_plain(sql, found[0], acquire, _clock_of(to), times[to.id]):
                 return [(result,)]
-        return self._run_in_full(batch, sender, sql, {row[0]: row for row in found}, times)
+        return self._run_in_full(batch, sender, sql, {row.id: row for row in found}, times)
 
     def _acquire_plain(
         self,
@@ -222,7 +223,7 @@ def _time_of(address: Address, store_time: int) -> int | Exception:
 
 
 def _answer(request: Request, sender: int, levels: list[Opened]) -> Sequence[Any]:
-    first = request.parts[0][1]
+    first = request.operation
     if type(first) not in (Inspect, SetFields) and _is_repeat(
         request, sender, levels[0].rows, levels[0].now
     ):
@@ -238,15 +239,15 @@ def _answer(request: Request, sender: int, levels: list[Opened]) -> Sequence[Any
 
 def _is_repeat(request: Request, sender: int, rows: Rows, now: int) -> bool:
     """Say whether the account has had this request or a later one, and note it if it must."""
-    must_note = type(request.parts[0][1]) is Release and request.must_not_repeat
+    must_note = type(request.operation) is Release and request.must_not_repeat
     if not (must_note or rows.has("sender")):
         return False
     senders = rows.timers("sender")
     senders.drop_ended(now)
     latest = senders.get(sender)
-    if latest and latest[3] >= request.serial:
+    if latest and latest.about >= request.serial:
         return True
     if must_note:
         senders.pop(sender)
-        senders.add((now + MEMORY, sender, now, request.serial))
+        senders.add(Timer(now + MEMORY, sender, now, request.serial))
     return False

@@ -78,8 +78,10 @@ class PostgresTransaction(Transaction):
         self._locks = crc32(self._table.rpartition(".")[2].encode()) >> 1, f"{{{numbers}}}"
         self.write(_LOCK, [self._locks])
         rows = self.read(_LOAD % marks(ids), ids)
-        self.id = rows[0][5]
-        return [row[:4] for row in rows if row[0] is not None], max(row[4] for row in rows)
+        *_, times, transactions = zip(*rows, strict=True)
+        self.id = transactions[0]
+        stored = (StoredAccount(*columns) for *columns, _, _ in rows)
+        return [each for each in stored if each.id is not None], max(times)
 
     def commit(self) -> None:
         """Send the changes, and commit them."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
-from typing import Any
+from itertools import islice, starmap
+from typing import NamedTuple
 
 from ..._model.timers import Timer, Timers
 from .parts import Parts, TimerRow
@@ -15,32 +15,23 @@ _MOST_INLINE = 8  # A few are kept in the account's own row, which saves stateme
 _FIRST_READ = 4  # rows; each further read is four times the last
 
 
+class Summary(NamedTuple):
+    """What an account's own row keeps of one kind of timers."""
+
+    total: int = 0
+    soonest: int = 0
+    latest: int = 0
+    inline: Sequence[Timer] = ()
+
+
 class RowTimers(Timers):
     """One kind of an account's timers. `changed` has those to store, or None for those to delete.
 
     `wanted` are the ids that the batch may ask for, which are read together.
     """
 
-    __slots__ = (
-        *(
-            "changed",
-            "is_cleared",
-            "_latest",
-            "_parts",
-            "_where",
-            "_wanted",
-            "_known",
-            "_looked_up",
-        ),
-        *("_read_up_to", "_next_read", "_inline"),
-    )
-
     def __init__(
-        self,
-        summary: Sequence[Any],
-        parts: Parts,
-        where: tuple[bytes, str],
-        wanted: Collection[int],
+        self, summary: Summary, parts: Parts, where: tuple[bytes, str], wanted: Collection[int]
     ) -> None:
         self.count, self.soonest, self._latest, inline = summary
         self.changed: dict[int, Timer | None] = {}
@@ -52,23 +43,23 @@ class RowTimers(Timers):
         self._looked_up: set[int] = set()
         self._read_up_to = (-(2**62), 0)
         self._next_read = _FIRST_READ
-        self._inline: dict[int, Any] = {timer[1]: tuple(timer) for timer in inline}
+        self._inline = {timer.id: timer for timer in starmap(Timer, inline)}
         for timer in self._inline.values():
             self._known.add(timer)
-            self._looked_up.add(timer[1])
+            self._looked_up.add(timer.id)
 
-    def summary(self) -> tuple[int, int, int, list[Timer]]:
+    def summary(self) -> Summary:
         """Return what the account's own row keeps of them."""
         if len(self._inline) > _MOST_INLINE:
             self.changed |= self._inline
             self._inline = {}
-        return self.count, self.soonest, self._latest, list(self._inline.values())
+        return Summary(self.count, self.soonest, self._latest, list(self._inline.values()))
 
     def __iter__(self) -> Iterator[Timer]:
         given = 0
         while given < self.count:
             for timer in islice(self._known, given, None):
-                if self._known.count < self.count and timer[:2] > self._read_up_to:
+                if self._known.count < self.count and (timer.ends, timer.id) > self._read_up_to:
                     break
                 given += 1
                 yield timer
@@ -85,7 +76,7 @@ class RowTimers(Timers):
         return self._known.get(call_id)
 
     def add(self, timer: Timer) -> None:
-        ends, call_id = timer[:2]
+        ends, call_id = timer.ends, timer.id
         self.soonest = min(self.soonest, ends) if self.count else ends
         self._latest = max(self._latest, ends) if self.count else ends
         self._known.add(timer)
@@ -102,7 +93,7 @@ class RowTimers(Timers):
         return timer
 
     def latest(self) -> int:
-        return int(self._latest)
+        return self._latest
 
     def clear(self) -> None:
         self.count, self.changed, self.is_cleared = 0, {}, True
@@ -116,7 +107,9 @@ class RowTimers(Timers):
             writes.delete_parts(account_id, kind)
         for call_id, timer in self.changed.items():
             if timer:
-                writes.put_part(account_id, kind, call_id, timer[0], to_json(timer[2:]))
+                writes.put_part(
+                    account_id, kind, call_id, timer.ends, to_json([timer.since, timer.about])
+                )
             else:
                 writes.delete_parts(account_id, kind, call_id, call_id)
 
@@ -125,4 +118,4 @@ class RowTimers(Timers):
             if call_id not in self._looked_up:
                 self._looked_up.add(call_id)
                 since, about = json.loads(data)
-                self._known.add((ends, call_id, since, about))
+                self._known.add(Timer(ends, call_id, since, about))

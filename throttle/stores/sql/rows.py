@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
-from typing import Any
 
 from ..._ledger.account import Account
 from ..._ledger.codec import decode, decode_meter, encode, encode_meter
@@ -15,7 +14,7 @@ from ..._model.checks import MAX_WAIT
 from ..._model.operations import PAID, Rejection, Result
 from .paged_log import PagedLogs
 from .parts import Parts
-from .row_timers import RowTimers
+from .row_timers import RowTimers, Summary
 from .transaction import StoredAccount, Writes
 
 _OF_A_BARE_METER = {"meters", "at", "epoch"}
@@ -42,16 +41,17 @@ class Rows(Environment):
         self._id = account_id
         self._stored = stored
         self._wanted = wanted
-        self._summaries: dict[str, Any] = {}
+        self._summaries: dict[str, Summary] = {}
         self._timers: dict[str, RowTimers] = {}
         account.remote_queue = self._remote_queue = RemoteQueue(owner)
         if stored:
-            state = json.loads(stored[3])
-            self.written_at, self._summaries = int(state["at"]), state.get("timers", {})
+            state = json.loads(stored.state)
+            self.written_at = int(state["at"])
+            self._summaries = {
+                kind: Summary(*each) for kind, each in state.get("timers", {}).items()
+            }
             in_rows = [
-                kind
-                for kind, (count, _, _, inline) in self._summaries.items()
-                if count > len(inline)
+                kind for kind, each in self._summaries.items() if each.total > len(each.inline)
             ]
             parts.expect(account_id, in_rows, wanted)  # Decoding may need them already.
             decode(state, account, self.logs, now)
@@ -60,7 +60,7 @@ class Rows(Environment):
 
     def timers(self, kind: str) -> RowTimers:
         if kind not in self._timers:
-            summary = self._summaries.pop(kind, (0, 0, 0, ()))
+            summary = self._summaries.pop(kind, Summary())
             self._timers[kind] = RowTimers(summary, self._parts, (self._id, kind), self._wanted)
         return self._timers[kind]
 
@@ -72,7 +72,9 @@ class Rows(Environment):
         """Store the account, or delete it if nothing in it counts."""
         summaries = {kind: each.summary() for kind, each in self._timers.items() if each.count}
         summaries |= self._summaries
-        expiry = max([self.account.expiry(now), *(summary[2] for summary in summaries.values())])
+        expiry = max(
+            [self.account.expiry(now), *(summary.latest for summary in summaries.values())]
+        )
         if expiry <= now:
             if self._stored:
                 writes.delete(self._id)
@@ -97,16 +99,16 @@ def acquire_from_bare_meter(
     parts: Parts, stored: StoredAccount, charges: Charges, clock: str, now: int, writes: Writes
 ) -> Result:
     """Decide a plain call if the account is its one meter and no more, or else return None."""
-    state, logs = json.loads(stored[3]), PagedLogs(parts, stored[0])
+    state, logs = json.loads(stored.state), PagedLogs(parts, stored.id)
     if not state.keys() <= _OF_A_BARE_METER or len(state["meters"]) != 1 or now < state["at"]:
         return None
     meter = decode_meter(state["meters"][0], logs)
     if meter.rate is not charges.sole:
         return None
     if not meter.take(meter.rate, now, charges.amount):
-        return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0][0])
+        return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0].rule)
     expiry = min(meter.expiry(now), now + MAX_WAIT)
     state |= {"meters": [encode_meter(meter, logs)], "at": now}
-    writes.put(stored[0], stored, clock, now, expiry, state)
+    writes.put(stored.id, stored, clock, now, expiry, state)
     logs.save(writes)
     return PAID

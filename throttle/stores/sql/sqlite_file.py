@@ -14,6 +14,7 @@ from ..._ledger.codec import decode
 from ..._ledger.holds import Holds
 from ..._ledger.sliding_window import SlidingWindow
 from ..._model.charges import rate_for
+from ..._model.timers import Timer
 from ..._system.clock import wall_micros
 from .parts import Parts
 from .rows import Rows
@@ -41,7 +42,8 @@ class SQLiteTransaction(Transaction):
         self._connection = connection
 
     def lock(self, ids: Sequence[bytes]) -> tuple[list[StoredAccount], int]:
-        return self.read(f"SELECT * FROM {{t}} WHERE id IN ({marks(ids)})", ids), wall_micros()
+        rows = self.read(f"SELECT * FROM {{t}} WHERE id IN ({marks(ids)})", ids)
+        return [StoredAccount(*row) for row in rows], wall_micros()
 
     def read(self, statement: str, values: Sequence[Any]) -> list[Any]:
         return self._connection.execute(_spelt(statement), values).fetchall()
@@ -141,7 +143,7 @@ def _fill(rows: Rows, state: dict[str, Any], pages: list[Any]) -> None:
         account.holds = Holds(rows.timers("hold"))
         rates = [rate_for(*numbers) for numbers in state["held"]]
         for call_id, since, ends, is_running, amounts in state["holds"]:
-            account.holds.add((ends, call_id, since, (is_running, amounts)), rates)
+            account.holds.add(Timer(ends, call_id, since, (is_running, amounts)), rates)
     account.slots = rows.timers("slot")
     for call_id, (since, ends) in state.get("slots", ()):
-        account.slots.add((ends, call_id, since, None))
+        account.slots.add(Timer(ends, call_id, since, None))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 # In a statement, {t} stands for the table's name and ? for a value.
 SCHEMA = (
@@ -30,7 +30,15 @@ SCHEMA = (
     "CREATE INDEX {alerts} ON {parts} (number) WHERE kind = 'alert'",
 )
 
-StoredAccount = tuple[bytes, str, int, str]  # a row of the first table
+
+class StoredAccount(NamedTuple):
+    """A row of the first table."""
+
+    id: bytes
+    clock: str
+    expires: int
+    state: str
+
 
 to_json = json.JSONEncoder(
     separators=(",", ":"), check_circular=False, default=methodcaller("encode")
@@ -91,7 +99,7 @@ class Writes:
     ) -> None:
         """Store an account's own row, to last until `expiry` by `clock`."""
         slack = (expiry - now) // 4  # lets most writes leave the index alone
-        if stored and stored[1] == clock and expiry <= stored[2] <= expiry + 2 * slack:
+        if stored and stored.clock == clock and expiry <= stored.expires <= expiry + 2 * slack:
             self._rows[_UPDATE].append((to_json(state), id_))
         else:
             self._rows[_PUT].append((id_, clock, expiry + slack, to_json(state)))

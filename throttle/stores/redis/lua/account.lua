@@ -1,4 +1,5 @@
 local SLOT_HINT = 4
+local TEXT, UNTIL = 1, 2 -- in one of `notes`. A change to one has its length in place of UNTIL.
 
 local function worse(first, second)
   if not (first and second) then return first or second or false end
@@ -13,11 +14,13 @@ local function fit(acquire, ahead, slots_ahead, looks_only)
   local rejection, payers = fit_rules(acquire, ahead, looks_only)
   local pause, taken = account.pause, count_of('slot')
   if pause then
-    rejection = worse({ pause.ends - now, 0, TIME, 0, 'pause', pause.reason or '', 0, 0 }, rejection)
+    rejection =
+      worse({ pause.ends - now, 0, TIME, 0, 'pause', pause.reason or '', 0, 0 }, rejection)
   end
   if acquire.max_in_flight > 0 and taken + slots_ahead >= acquire.max_in_flight then
     local recheck = taken > 0 and max(1, use.timers.span('slot') - now) or 0
-    local hint = min(floor(max(0, now - (account.slot_taken_at or account.at)) / SLOT_HINT), recheck)
+    local hint =
+      min(floor(max(0, now - (account.slot_taken_at or account.at)) / SLOT_HINT), recheck)
     rejection = worse(rejection, { 0, 0, SLOT, recheck, 'slots', '', 0, hint })
   end
   local learned = acquire.learns and not acquire.exempt and use.learning.rejection(acquire, ahead)
@@ -29,7 +32,8 @@ end
 
 local function judge(acquire, looks_only)
   local rejection, payers = fit(acquire, NONE, 0, looks_only)
-  local better = account.tickets and acquire.role ~= SKIPS and use.remote_queue.ahead_of(acquire) or NONE
+  local better =
+    account.tickets and acquire.role ~= SKIPS and use.remote_queue.ahead_of(acquire) or NONE
   if rejection or not (better[1] or acquire.ahead) then return rejection, payers end
 
   local ahead, slots, is_barred = {}, acquire.slots_ahead, false
@@ -47,14 +51,17 @@ local function judge(acquire, looks_only)
     for _, waiter in ipairs(better) do recheck = min(recheck, waiter.expires - now) end
   end
   rejection = rejection or NONE
-  return { rejection[WAIT] or 0, rejection[BLAMED] or 0, QUEUE, recheck, 'line', '', rejection[SUBQUEUE] or 0, 0 }
+  return {
+    rejection[WAIT] or 0, rejection[BLAMED] or 0, QUEUE, recheck, 'line', '',
+      rejection[SUBQUEUE] or 0, 0
+  }
 end
 
 local function advance()
   if account.timers then
     for hold in use.timers.pop_ended, 'hold' do
       use.holds.count(hold[ABOUT], -1)
-      land(hold[ABOUT][2], hold[ENDS])
+      land(hold[ABOUT][AMOUNTS], hold[ENDS])
     end
     for kind in pairs(account.timers) do
       while use.timers.pop_ended(kind) do end
@@ -64,7 +71,9 @@ local function advance()
   for id, meter in pairs(account.meters) do
     if use[meter.rate[ALGORITHM]].expiry(meter) <= now then forget_meter(id) end
   end
-  if not account.held and not next(account.meters) then account.epoch, account.counted = nil, nil end
+  if not account.held and not next(account.meters) then
+    account.epoch, account.counted = nil, nil
+  end
   if account.pause and account.pause.ends <= now then account.pause = nil end
   if account.tickets then use.remote_queue.expire() end
 end
@@ -86,7 +95,7 @@ local function admit(acquire, payers)
   step_aside(acquire)
   local id, stamp, amounts, cleared = acquire.call_id, now, nil, nil
   for rule, item in ipairs(acquire.items) do
-    local amount, rate = item[1], item[payers[rule]]
+    local amount, rate = item[AMOUNT], item[payers[rule]]
     if amount > 0 and acquire.hold ~= 0 then
       use.holds.track(rate)
       amounts = amounts or {}
@@ -131,7 +140,7 @@ local function expiry()
     latest = max(latest, select(3, use.timers.span(kind)))
   end
   for _, waiter in ipairs(account.tickets or NONE) do latest = max(latest, waiter.expires) end
-  for _, note in pairs(account.notes or NONE) do latest = max(latest, note[2]) end
+  for _, note in pairs(account.notes or NONE) do latest = max(latest, note[UNTIL]) end
   for id, held in pairs(count_of('hold') > 0 and account.held or NONE) do
     local rate, meter = held.rate, account.meters[id]
     local algorithm, windows = use[rate[ALGORITHM]], rate[BOUNDARIES] and 2 or 1
@@ -163,12 +172,12 @@ function builders.operations()
       use.counting.refund_others(changes, hold and hold[SINCE] or stamp)
     end
     for _, each in ipairs(changes) do
-      local rate, change = each[1], each[2]
+      local rate, change = unpack(each)
       local meter = account.meters[rate[ID]]
       if change > 0 then
         charge(rate, now, change, false)
       elseif hold then
-        about[2][rate[ID]] = about[2][rate[ID]] + change
+        about[AMOUNTS][rate[ID]] = about[AMOUNTS][rate[ID]] + change
       elseif meter and epoch == (account.epoch or 0) then
         use[rate[ALGORITHM]].refund(meter, stamp, -change)
       end
@@ -176,11 +185,11 @@ function builders.operations()
     if hold and (ending == RETURNED or ending == CANCELLED) then
       use.timers.pop('hold', id)
       if ending == RETURNED then
-        land(about[2], now)
+        land(about[AMOUNTS], now)
         stamp = now
       end
     elseif hold then
-      about[1] = ending == RUNNING
+      about[IS_RUNNING] = ending == RUNNING
       use.holds.count(about, 1)
       use.timers.update('hold', hold)
     end
@@ -207,7 +216,7 @@ function builders.operations()
     local usage = {}
     for rule, item in ipairs(acquire.items) do
       local remaining, reset_after = 0, 0
-      for role = 3, #item do
+      for role = MAIN, #item do
         local rate = item[role]
         local meter, held = meter_for(rate, acquire, true), account.held and account.held[rate[ID]]
         local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0)
@@ -252,15 +261,16 @@ function builders.operations()
   function operations.set_fields(changes, wanted, only_extends)
     local notes, found = account.notes or {}, {}
     for field, change in pairs(changes) do
-      if not (only_extends and notes[field] and now + change[2] < notes[field][2]) then
-        notes[field], hash.is_changed = change and { change[1], now + change[2] } or nil, true
+      if not (only_extends and notes[field] and now + change[UNTIL] < notes[field][UNTIL]) then
+        notes[field], hash.is_changed =
+          change and { change[TEXT], now + change[UNTIL] } or nil, true
       end
     end
     for field, note in pairs(notes) do
-      if note[2] <= now then
+      if note[UNTIL] <= now then
         notes[field] = nil
       elseif not wanted or wanted[field:match('^[^:]*')] then
-        found[field] = { note[1], note[2] - now }
+        found[field] = { note[TEXT], note[UNTIL] - now }
       end
     end
     account.notes = next(notes) and notes

@@ -50,11 +50,18 @@ end
 -- A rate is {id, algorithm, window, count, size, and for a calendar its next boundaries}.
 local ID, ALGORITHM, WINDOW, COUNT, SIZE, BOUNDARIES = 1, 2, 3, 4, 5, 6
 
+-- What a call asks of one rule is an item: {amount, unit, main rate, burst rate if any}.
+local AMOUNT, UNIT, MAIN, BURST = 1, 2, 3, 4
+
+-- A hold is about {whether its call is running, its amounts by rate id}.
+local IS_RUNNING, AMOUNTS = 1, 2
+
 local MAX_WAIT = 36500 * 86400 * 1e6
 local TIME, RUNNING_CALLS, SLOT, QUEUE = 0, 1, 2, 3
 local PASSES_BY, JOINS, LEADS, SKIPS = 0, 1, 2, 3
 
--- A rejection is {wait, the number of the rule to blame, blocker, recheck, cause, name, subqueue, hint}.
+-- A rejection is {wait, the number of the rule to blame, blocker, recheck, cause, name, subqueue,
+-- hint}.
 local WAIT, BLAMED, BLOCKER, RECHECK, CAUSE, NAME, SUBQUEUE, HINT = 1, 2, 3, 4, 5, 6, 7, 8
 local RUNNING, RETURNED, CANCELLED = 0, 1, 3
 

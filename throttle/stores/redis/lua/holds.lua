@@ -1,13 +1,13 @@
--- `account.held` has {rate, total, running} by rate id. A hold is about {is running, amounts}.
+-- `account.held` has {rate, total, running} by rate id.
 
 function builders.holds()
   local holds, timers = {}, use.timers
 
   function holds.count(about, sign)
-    for id, amount in pairs(about[2]) do
+    for id, amount in pairs(about[AMOUNTS]) do
       local held = account.held[id]
       held.total = held.total + sign * amount
-      if about[1] then held.running = held.running + sign * amount end
+      if about[IS_RUNNING] then held.running = held.running + sign * amount end
     end
   end
 

@@ -6,17 +6,21 @@
 -- A request is [serial, whether it must not repeat, part...], and a part is [the key's number, its
 -- time or false for the server's, the operation, its arguments...]. wire.py has the rest.
 --
--- The reply is JSON: [notifications that the client must deliver, the logs that it is to replay as [the
--- key's number, the log's, the log], each request's response...]. A response is
--- a list of answers, null for a repeat, or an error's text. If the calendars do not hold, nothing
--- is done, and the reply is the server's time.
+-- The reply is JSON: [notifications that the client must deliver, the logs that it is to replay as
+-- [the key's number, the log's, the log], each request's response...]. A response is a list of
+-- answers, null for a repeat, or an error's text. If the calendars do not hold, nothing is done,
+-- and the reply is the server's time.
 
 local MEMORY = 120e6 -- longer than redis-py's ten retries take
 local NOTIFICATIONS_TTL = 60000
+local FIRST_REQUEST = 8
+local SERIAL, MUST_NOT_REPEAT, FIRST_PART = 1, 2, 3 -- in a request
+local KEY, CLOCK, OPERATION, ARGUMENTS = 1, 2, 3, 4 -- in a part
+local LATEST, RESPONSES = 1, 2 -- in what a sender's timer is about
 
 local call = cjson.decode(ARGV[1])
-local sender, may_repeat, valid, all_charges = call[2], call[4], call[6], call[7]
-owner, lease = call[1], call[3]
+local sender, may_repeat, inboxes, valid, all_charges
+owner, sender, lease, may_repeat, inboxes, valid, all_charges = unpack(call, 1, FIRST_REQUEST - 1)
 
 if valid and (server_time < valid[1] or server_time >= valid[2]) then
   return to_json(server_time)
@@ -25,36 +29,27 @@ end
 local hashes = {}
 
 local function open(part)
-  hash = hashes[part[1]]
+  hash = hashes[part[KEY]]
   if hash then
     account, now = hash.account, hash.now
     return
   end
-  now = part[2] or server_time
-  hash = { key = KEYS[part[1]], loaded = {}, changed = {}, now = now, has_clock = part[2] }
+  now = part[CLOCK] or server_time
+  hash = { key = KEYS[part[KEY]], loaded = {}, changed = {}, now = now, has_clock = part[CLOCK] }
   load()
-  hash.account, hashes[part[1]] = account, hash
+  hash.account, hashes[part[KEY]] = account, hash
 end
 
 local function acquire_in(part)
-  local charges = all_charges[part[4]]
+  local charges, call_id, hold, max_in_flight, refundable, learning, rules_age, role, priority,
+    waited, ahead, slots_ahead, subqueue = unpack(part, ARGUMENTS)
+  local costs, exempt, learns, items = unpack(all_charges[charges])
   return {
-    costs = charges[1],
-    exempt = charges[2],
-    learns = charges[3],
-    items = charges[4],
-    call_id = part[5] or 0,
-    hold = part[6] or 0,
-    max_in_flight = part[7] or 0,
-    refundable = part[8],
-    learning = part[9],
-    rules_age = part[10] or 0,
-    role = part[11] or PASSES_BY,
-    priority = part[12] or 0,
-    waited = part[13] or 0,
-    ahead = part[14],
-    slots_ahead = part[15] or 0,
-    subqueue = part[16] or 0,
+    costs = costs, exempt = exempt, learns = learns, items = items,
+    call_id = call_id, hold = hold, max_in_flight = max_in_flight, refundable = refundable,
+    learning = learning, rules_age = rules_age or 0, subqueue = subqueue or 0,
+    role = role or PASSES_BY, priority = priority or 0, waited = waited or 0,
+    ahead = ahead, slots_ahead = slots_ahead or 0,
   }
 end
 
@@ -73,13 +68,13 @@ end
 
 local function acquire_together(request)
   local acquires, stop, answers = {}, nil, {}
-  for at = 3, #request do
+  for at = FIRST_PART, #request do
     open(request[at])
     local acquire = acquire_in(request[at])
     acquire.rejection, acquire.payers = judge(acquire)
     acquires[at], stop = acquire, stop or (acquire.rejection and acquire)
   end
-  for at = 3, #request do
+  for at = FIRST_PART, #request do
     open(request[at])
     local acquire, answer = acquires[at], nil
     if not stop then
@@ -90,21 +85,21 @@ local function acquire_together(request)
       step_aside(acquire)
       answer = acquire.rejection and { 0, unpack(acquire.rejection) } or nil
     end
-    answers[at - 2] = result_json(answer)
+    answers[#answers + 1] = result_json(answer)
   end
   return answers
 end
 
 local function answers_to(request)
-  local name, answers = request[3][3], {}
+  local name, answers = request[FIRST_PART][OPERATION], {}
   if name == 'acquire' then return acquire_together(request) end
-  for at = 3, #request do
+  for at = FIRST_PART, #request do
     local part = request[at]
     open(part)
     if name == 'inspect' then
-      answers[at - 2] = to_json(use.operations.inspect(acquire_in(part)))
+      answers[#answers + 1] = to_json(use.operations.inspect(acquire_in(part)))
     else
-      answers[at - 2] = to_json(use.operations[name](unpack(part, 4)))
+      answers[#answers + 1] = to_json(use.operations[name](unpack(part, ARGUMENTS)))
     end
   end
   return answers
@@ -112,23 +107,27 @@ end
 
 -- A sender's timer is about {its latest serial, responses by serial in case they are asked again}.
 local function response_to(request)
-  open(request[3])
-  local first, serial = hash, request[1]
-  local is_query = request[3][3] == 'inspect' or request[3][3] == 'set_fields'
+  open(request[FIRST_PART])
+  local first, serial = hash, request[SERIAL]
+  local name = request[FIRST_PART][OPERATION]
+  local is_query = name == 'inspect' or name == 'set_fields'
   local known = account.timers and not is_query and use.timers.get('sender', sender)
-  if known and known[ABOUT][1] >= serial then return known[ABOUT][2][tostring(serial)] or 'null' end
+  if known and known[ABOUT][LATEST] >= serial then
+    return known[ABOUT][RESPONSES][tostring(serial)] or 'null'
+  end
   local response = '[' .. table.concat(answers_to(request), ',') .. ']'
-  if request[2] or (may_repeat and not is_query) then
+  if request[MUST_NOT_REPEAT] or (may_repeat and not is_query) then
     first.note = first.note or { 0, {} }
-    first.note[1], first.note[2][tostring(serial)] = serial, may_repeat and response or nil
+    first.note[LATEST], first.note[RESPONSES][tostring(serial)] =
+      serial, may_repeat and response or nil
   end
   return response
 end
 
 local reply, undelivered, to_fold = { false, false }, {}, {}
-for at = 8, #call do
+for at = FIRST_REQUEST, #call do
   local succeeded, response = pcall(response_to, call[at])
-  reply[at - 5] = succeeded and response
+  reply[#reply + 1] = succeeded and response
     or cjson.encode(type(response) == 'table' and response.err or response)
 end
 
@@ -143,7 +142,7 @@ for key, each in pairs(hashes) do
     store(expiry())
     for _, notified in ipairs(hash.notifications or NONE) do
       -- On a cluster that key may be on another node.
-      local inbox = string.format('%s%.0f', call[5], notified)
+      local inbox = string.format('%s%.0f', inboxes, notified)
       if type(redis.pcall('SADD', inbox, hash.key)) == 'number' then
         redis.call('PEXPIRE', inbox, NOTIFICATIONS_TTL)
       else

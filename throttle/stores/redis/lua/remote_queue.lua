@@ -55,7 +55,9 @@ function builders.remote_queue()
     local costs = { [''] = rejection[SUBQUEUE] > 0 and rejection[SUBQUEUE] or nil }
     if own and own.call_id ~= acquire.call_id then
       local is_outranked = own.priority >= acquire.priority and acquire.role ~= LEADS
-      if (costs[''] and not own.costs['']) or (is_outranked and concerns(own, acquire)) then return end
+      if (costs[''] and not own.costs['']) or (is_outranked and concerns(own, acquire)) then
+        return
+      end
     end
     for unit, cost in pairs(acquire.costs) do costs[unit] = cost end
     local back = max(rejection[WAIT], rejection[BLOCKER] == TIME and 0 or LONGEST_BLIND_WAIT)
@@ -91,7 +93,10 @@ function builders.remote_queue()
 
   function remote_queue.step_aside(acquire)
     local own = own_waiter()
-    if own and (own.call_id == acquire.call_id or (concerns(own, acquire) and speaks_for(own, acquire))) then
+    if
+      own and (own.call_id == acquire.call_id or (concerns(own, acquire)
+        and speaks_for(own, acquire)))
+    then
       remote_queue.withdraw(own.call_id)
     end
   end

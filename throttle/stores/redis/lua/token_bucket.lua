@@ -1,6 +1,7 @@
 function builders.token_bucket()
   local bucket = {}
   local MAX_MARKS = 64
+  local AT, LOW = 1, 2 -- in a mark
   local fmod = math.fmod
 
   -- Returns the quotient and remainder of a * b / divisor, whose product may be past 2^53.
@@ -48,8 +49,8 @@ function builders.token_bucket()
   function bucket.charge(meter, _, at, cost)
     local lacking, part = owed_at(meter, at)
     local marks, merged = meter.marks, nil
-    while #marks > 0 and marks[#marks][2] >= lacking do merged = table.remove(marks) end
-    if merged and lacking > 0 then marks[#marks + 1] = { merged[1], lacking } end
+    while #marks > 0 and marks[#marks][LOW] >= lacking do merged = table.remove(marks) end
+    if merged and lacking > 0 then marks[#marks + 1] = { merged[AT], lacking } end
     meter.tokens, meter.part, meter.stamp = lacking + cost, part, at
   end
 
@@ -62,7 +63,7 @@ function builders.token_bucket()
 
   function bucket.expect_refund(meter, at)
     local marks = meter.marks
-    if #marks > 0 and marks[#marks][1] == at then table.remove(marks) end
+    if #marks > 0 and marks[#marks][AT] == at then table.remove(marks) end
     if #marks >= MAX_MARKS then
       meter.marks = {}
       for index = 1, #marks, 2 do table.insert(meter.marks, marks[index]) end
@@ -73,11 +74,11 @@ function builders.token_bucket()
   function bucket.refund(meter, stamp, amount)
     local own = 0
     for _, mark in ipairs(meter.marks) do
-      if mark[1] <= stamp then own = max(own, mark[2]) end
+      if mark[AT] <= stamp then own = max(own, mark[LOW]) end
     end
     amount = min(amount, own)
     for _, mark in ipairs(meter.marks) do
-      mark[2] = mark[2] >= own and mark[2] - amount or min(mark[2], own - amount)
+      mark[LOW] = mark[LOW] >= own and mark[LOW] - amount or min(mark[LOW], own - amount)
     end
     meter.tokens = meter.tokens - amount
     if meter.tokens < 0 then meter.tokens, meter.part = 0, 0 end

@@ -1,6 +1,5 @@
 -- An account has `meters` by rate id and, when in use: `timers`, `held`, `counted`, `pause`,
--- `epoch`, `tickets` (the remote queue), `slot_taken_at` and `notes`. An acquire's `items` are
--- {amount, unit, main rate, burst rate if any}.
+-- `epoch`, `tickets` (the remote queue), `slot_taken_at` and `notes`.
 
 local function charged(meter, rate, at, amount)
   local algorithm = use[rate[ALGORITHM]]
@@ -29,6 +28,8 @@ end
 -- For an account that has several rates, or a new one. `counted` is {rate, ends} by id.
 function builders.counting()
   local counting = {}
+  local RATE, GIVEN_UP_AT = 1, 2 -- in one of `counted`
+  local AT, COST = 1, 2 -- in a recent call
 
   local function is_burst(id)
     return id:sub(1, 5) == 'burst'
@@ -56,14 +57,14 @@ function builders.counting()
     local calls = meter and use[meter.rate[ALGORITHM]].recent(meter, span) or {}
     table.insert(calls, { now, held and held.total or 0 })
     for _, call in ipairs(calls) do
-      if call[2] > 0 then found[#found + 1], total = call, total + call[2] end
+      if call[COST] > 0 then found[#found + 1], total = call, total + call[COST] end
     end
     return found, total
   end
 
   local function is_larger(calls, total, best, most)
     if total ~= most or total == 0 then return total > most end
-    local latest, other = calls[#calls][1], best[#best][1]
+    local latest, other = calls[#calls][AT], best[#best][AT]
     return latest > other or (latest == other and #calls < #best)
   end
 
@@ -77,15 +78,18 @@ function builders.counting()
     end
     if not calls then return nil end
     for id in pairs(account.meters) do
-      for _, call in ipairs(is_burst(id) and unit_of(id) == unit and recent(id, rate[WINDOW]) or NONE) do
+      for _, call in ipairs(is_burst(id) and unit_of(id) == unit and recent(id,
+        rate[WINDOW]) or NONE) do
         table.insert(calls, call)
       end
     end
-    table.sort(calls, function(a, b) return a[1] < b[1] or (a[1] == b[1] and a[2] < b[2]) end)
+    table.sort(calls, function(a, b)
+      return a[AT] < b[AT] or (a[AT] == b[AT] and a[COST] < b[COST])
+    end)
     for _, call in ipairs(calls) do
-      local at = rate[BOUNDARIES] and now or call[1]
+      local at = rate[BOUNDARIES] and now or call[AT]
       local used = meter and not meter.tail and use[rate[ALGORITHM]].used(meter, at) or 0
-      local amount = min(call[2], rate[SIZE] - used)
+      local amount = min(call[COST], rate[SIZE] - used)
       if amount > 0 then meter = charged(meter, rate, at, amount) end
     end
     return meter
@@ -100,21 +104,22 @@ function builders.counting()
   function counting.follow_rules(acquire)
     local known, counted, new, count = known_rates(), {}, {}, #acquire.items
     for _, item in ipairs(acquire.items) do
-      local rate = item[3]
+      local rate = item[MAIN]
       local old = known[rate[ID]]
       counted[rate[ID]] = { rate, 0 }
       if not old then new[rate[ID]] = inherited(rate, known) end
-      local is_same = old and old[2] == 0 and old[1][COUNT] == rate[COUNT] and old[1][SIZE] == rate[SIZE]
+      local is_same = old and old[GIVEN_UP_AT] == 0
+        and old[RATE][COUNT] == rate[COUNT] and old[RATE][SIZE] == rate[SIZE]
       hash.is_changed = hash.is_changed or not is_same
     end
     for id, meter in pairs(new) do account.meters[id] = meter end
     for id, old in pairs(known) do
       if not counted[id] then
-        local rate, ends, meter = old[1], old[2], account.meters[id]
+        local rate, ends, meter = old[RATE], old[GIVEN_UP_AT], account.meters[id]
         if rate[BOUNDARIES] then ends = meter and meter.closes or now end
         if ends == 0 then ends = now + rate[WINDOW] end
         if ends > now then counted[id], count = { rate, ends }, count + 1 else forget_meter(id) end
-        hash.is_changed = hash.is_changed or ends ~= old[2] or ends <= now
+        hash.is_changed = hash.is_changed or ends ~= old[GIVEN_UP_AT] or ends <= now
       end
     end
     account.counted = count > 1 and counted or nil
@@ -122,17 +127,22 @@ function builders.counting()
 
   function counting.charge_others(acquire)
     for id, each in pairs(account.counted) do
-      local cost = each[2] > 0 and acquire.costs[unit_of(id)] or 0
-      if cost > 0 then charge(each[1], now, cost, acquire.refundable) end
+      local cost = each[GIVEN_UP_AT] > 0 and acquire.costs[unit_of(id)] or 0
+      if cost > 0 then charge(each[RATE], now, cost, acquire.refundable) end
     end
   end
 
   function counting.refund_others(changes, stamp)
     local by_unit = {}
-    for _, each in ipairs(changes) do by_unit[unit_of(each[1][ID])] = -each[2] end
+    for _, each in ipairs(changes) do
+      local rate, change = unpack(each)
+      by_unit[unit_of(rate[ID])] = -change
+    end
     for id, each in pairs(account.counted) do
       local meter, amount = account.meters[id], by_unit[unit_of(id)] or 0
-      if each[2] > 0 and meter and amount > 0 then use[each[1][ALGORITHM]].refund(meter, stamp, amount) end
+      if each[GIVEN_UP_AT] > 0 and meter and amount > 0 then
+        use[each[RATE][ALGORITHM]].refund(meter, stamp, amount)
+      end
     end
   end
 
@@ -177,7 +187,7 @@ local function wait_for(rate, acquire, amount, others, looks_only)
   end
   if need > rate[SIZE] then
     for hold in use.timers.in_order('hold') do
-      local part = not hold[ABOUT][1] and hold[ABOUT][2][rate[ID]] or 0
+      local part = not hold[ABOUT][IS_RUNNING] and hold[ABOUT][AMOUNTS][rate[ID]] or 0
       if part > 0 then
         at = hold[ENDS]
         meter, need = charged(meter, rate, at, part), need - part
@@ -192,18 +202,21 @@ end
 -- Returns a rejection or false, and which of each item's rates would pay.
 local function fit_rules(acquire, ahead, looks_only)
   local longest, blamed, worst, payers, first = 0, 0, TIME, {}, acquire.items[1]
-  if first and not (looks_only or acquire.exempt) and (acquire.items[2] or not has_only(first[3][ID])) then
+  if
+    first and not (looks_only or acquire.exempt) and (acquire.items[2]
+      or not has_only(first[MAIN][ID]))
+  then
     use.counting.follow_rules(acquire)
   end
   for rule, item in ipairs(acquire.items) do
-    local amount, others, wait, blocker = item[1], ahead[item[2]] or 0, 0, TIME
-    payers[rule] = 3
+    local amount, others, wait, blocker = item[AMOUNT], ahead[item[UNIT]] or 0, 0, TIME
+    payers[rule] = MAIN
     if not acquire.exempt then
-      wait, blocker = wait_for(item[3], acquire, amount, others, looks_only)
-      if item[4] and amount > 0 and (wait > 0 or blocker > 0) then
-        local burst_wait, burst_blocker = wait_for(item[4], acquire, amount, others, looks_only)
+      wait, blocker = wait_for(item[MAIN], acquire, amount, others, looks_only)
+      if item[BURST] and amount > 0 and (wait > 0 or blocker > 0) then
+        local burst_wait, burst_blocker = wait_for(item[BURST], acquire, amount, others, looks_only)
         if burst_wait < wait or (burst_wait == wait and burst_blocker < blocker) then
-          wait, blocker, payers[rule] = burst_wait, burst_blocker, 4
+          wait, blocker, payers[rule] = burst_wait, burst_blocker, BURST
         end
       end
     end
