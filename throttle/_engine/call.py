@@ -11,7 +11,7 @@ from weakref import ref
 
 from .._model.checks import SECOND, Cost
 from .._model.errors import ThrottleError
-from .._model.events import Event
+from .._model.events import Event, log
 from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
     PAID,
@@ -26,13 +26,12 @@ from .._model.operations import (
 )
 from .._model.results import RateLimitExceeded
 from .._system.locks import put_off_if_locked
-from .._system.process import process
+from .._system.process import process, raise_if_from_signal
 from .._system.sleepers import run_to_end
 from ..stores.base import NEEDS_IO, Command, in_groups
 from . import outcomes
 from .admission import Admission, Asking
 from .core import Core
-from .listeners import log_failure
 from .slots import SlotUse, enclosing_slot, generator_around
 from .wait import Wait, back_off
 
@@ -159,9 +158,9 @@ class Call(Admission):
         # A call that an inner limiter never let start has no request on its way to hold for.
         self.ending = Ending.RETURNED if self.state == CallState.ADMITTED else ending
         if options.actual_cost and ending == Ending.RETURNED:
-            outcomes.read_cost(levels, options, outcome)
+            outcomes.read_cost(levels, options.actual_cost, outcome)
         if options.pause_on and outcome is not UNSEEN:
-            self._pause = outcomes.read_pause(levels, options, outcome)
+            self._pause = outcomes.read_pause(options.pause_on, outcome, levels[0].core.name)
         for level in levels:
             if level.clearance:
                 self._read_reply(outcome)
@@ -362,7 +361,10 @@ class Call(Admission):
             try:
                 answers = await group[0].backend.execute(group, is_async, self._wake_queues)
             except Exception as error:
-                log_failure(self.levels[0].core.name, "settling a call", error)
+                raise_if_from_signal(error)
+                log.error(
+                    "limiter %r: settling a call failed", self.levels[0].core.name, exc_info=error
+                )
                 continue
             stamps = {
                 command.backend: answer for command, answer in zip(group, answers, strict=True)

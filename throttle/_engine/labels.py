@@ -11,7 +11,7 @@ from .._system.clock import real_seconds
 from ..stores.base import Command
 from ..stores.settings import LABEL_FIELD
 from .home import Home
-from .listeners import log_failure
+from .listeners import call_safely
 
 Label = Callable[[Any], str]
 
@@ -40,11 +40,8 @@ class Labels:
         if len(self._due) >= _MOST_REMEMBERED:
             self._due.clear()
         self._due[key] = now + _REFRESH
-        try:
-            text = str(label(key) or "")[:_LONGEST].encode(errors="replace").decode()
-        except Exception as error:
-            log_failure(name, "label", error)
-            return
+        text = call_safely(name, "label", lambda: str(label(key) or ""))
         if text:
+            text = text[:_LONGEST].encode(errors="replace").decode()
             update = SetFields({LABEL_FIELD: Field(text, span + _REFRESH * SECOND)}, (LABEL_FIELD,))
             home.backend.send_later([Command(home.backend, key, update)])

@@ -1,7 +1,7 @@
 """Telling listeners what a limiter did."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 from weakref import ref
 
 from .._model import causes
@@ -9,6 +9,8 @@ from .._model.checks import SECOND, Cost
 from .._model.events import Event, Listener, log
 from .._model.operations import Rejection
 from .._system.process import raise_if_from_signal
+
+T = TypeVar("T")
 
 
 class Listeners:
@@ -30,10 +32,7 @@ class Listeners:
     def tell(self, event: Event) -> None:
         """Send an event to each. Call it outside any lock."""
         for listener in self.all:
-            try:
-                listener(event)
-            except Exception as error:
-                log_failure(self._name, "a listener", error)
+            call_safely(self._name, "a listener", listener, event)
 
     def tell_of_decision(
         self,
@@ -61,7 +60,11 @@ class Listeners:
         self.tell(Event("store_error", self._name, key))
 
 
-def log_failure(name: str | None, what: str, error: Exception) -> None:
-    """Log an error that is not to cost the caller its result."""
-    raise_if_from_signal(error)
-    log.error("limiter %r: %s failed", name, what, exc_info=error)
+def call_safely(name: str | None, what: str, function: Callable[..., T], *args: object) -> T | None:
+    """Call a function of the user's. If it fails, that is logged and gives None."""
+    try:
+        return function(*args)
+    except Exception as error:
+        raise_if_from_signal(error)
+        log.error("limiter %r: %s failed", name, what, exc_info=error)
+        return None

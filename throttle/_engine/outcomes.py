@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from .._model.checks import Cost, check_choice, costs_of, duration
+from .._model.checks import Cost, Duration, check_choice, costs_of, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.feedback import NOTHING_TO_READ, Feedback, Reader, max_pause_of
 from .level import Level
-from .listeners import log_failure
-from .options import CallOptions
+from .listeners import call_safely
 
 
 def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
@@ -24,45 +24,47 @@ def correct(levels: Sequence[Level], actual_cost: Cost) -> None:
         level.correct(costs)
 
 
-def read_cost(levels: Sequence[Level], options: CallOptions, result: object) -> None:
+def read_cost(
+    levels: Sequence[Level], actual_cost: Callable[[Any], Cost | None], result: object
+) -> None:
     """Note what `actual_cost` makes of a result."""
-    try:
-        if options.actual_cost and (actual := options.actual_cost(result)) is not None:
+
+    def read() -> None:
+        if (actual := actual_cost(result)) is not None:
             correct(levels, actual)
-    except Exception as error:
-        log_failure(levels[0].core.name, "actual_cost", error)
+
+    call_safely(levels[0].core.name, "actual_cost", read)
 
 
-def read_pause(levels: Sequence[Level], options: CallOptions, outcome: object) -> int:
+def read_pause(
+    pause_on: Callable[[Any], Duration | None], outcome: object, name: str | None
+) -> int:
     """Return the microseconds that `pause_on` asks for."""
-    try:
-        is_wanted = options.pause_on and not isinstance(outcome, ThrottleError)
-        seconds = options.pause_on(outcome) if options.pause_on and is_wanted else None
+
+    def read() -> int:
+        seconds = None if isinstance(outcome, ThrottleError) else pause_on(outcome)
         return 0 if seconds is None else duration(seconds, "the answer of pause_on")
-    except Exception as error:
-        log_failure(levels[0].core.name, "pause_on", error)
-        return 0
+
+    return call_safely(name, "pause_on", read) or 0
 
 
 def read_feedback(reader: Reader, outcome: object, name: str | None) -> Feedback | None:
     """Return what a reply teaches, if anything."""
-    if isinstance(outcome, ThrottleError):
-        return None
-    try:
+
+    def read() -> Feedback | int:
         feedback = reader(outcome)
-        if isinstance(feedback, Feedback):
-            return feedback
-        if feedback is not None:
+        if feedback is not None and not isinstance(feedback, Feedback):
             kind = type(feedback).__name__
             raise LimiterRuleInvalidError(f"learn= gave a {kind}: return a Feedback or None")
-        # A function may raise on a refusal and return parsed data, which has nothing to read.
-        status = getattr(outcome, "status_code", None) or getattr(outcome, "status", None)
-        has_failed = isinstance(outcome, BaseException) or (
-            isinstance(status, int) and status >= 400
-        )
-    except Exception as error:
-        log_failure(name, "the reader of learn=", error)
-        has_failed = isinstance(outcome, BaseException)
+        return feedback or getattr(outcome, "status_code", 0) or getattr(outcome, "status", 0)
+
+    if isinstance(outcome, ThrottleError):
+        return None
+    found = call_safely(name, "the reader of learn=", read)
+    if isinstance(found, Feedback):
+        return found
+    # A function may raise on a refusal and return parsed data, which has nothing to read.
+    has_failed = isinstance(outcome, BaseException) or (isinstance(found, int) and found >= 400)
     return None if has_failed else NOTHING_TO_READ
 
 

@@ -8,7 +8,6 @@ microseconds.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -252,12 +251,11 @@ class Scopes:
         others = {} if len(drawn_on) > 1 else dict(islice(self._all(now), tuning.MOST_IN_STATUS))
         add_report(snapshot, [*filter(None, (drawn_on | others).values())], inspect, now)
 
-    def inherit(self, old: Any, now: int) -> None:
-        """Make a scope of a learner that was stored before there were any."""
-        with suppress(LookupError, TypeError):
-            scope = Scope.decode(WHOLE_KEY, stored.scope_from_learner(old))
-            if scope.closed_until() + IDLE > scope.time(now) and not self._scopes.get(WHOLE_KEY):
-                self._keep(WHOLE_KEY, scope, now)
+    def adopt(self, stored_scope: Mapping[str, Any], now: int) -> None:
+        """Take a scope for the whole key's, unless there is one or it has been idle too long."""
+        scope = Scope.decode(WHOLE_KEY, stored_scope)
+        if scope.closed_until() + IDLE > scope.time(now) and not self._scopes.get(WHOLE_KEY):
+            self._keep(WHOLE_KEY, scope, now)
 
     def _drawn_on(self, question: Question, now: int) -> tuple[Placement, dict[int, Scope | None]]:
         whole, features = self._find(WHOLE_KEY, now), question.features

@@ -103,26 +103,3 @@ def _model_behind(limit: LearnedLimit, at: float) -> Model | None:
     if limit.cause == causes.PACE and log:
         return Window(int(log.size), round(log.span), LearnedLimit(limit.cause, log=log))
     return Pace(bucket.rate, limit) if limit.cause == causes.PACE and bucket else None
-
-
-def scope_from_learner(old: Any) -> dict[str, Any]:
-    """Return as a stored scope the learner that an account had before there were scopes."""
-    limits, pacer = [], old["pacer"]
-    for quota in old["beliefs"]:
-        tokens, limit, rate = quota["level"], quota["limit"], quota["rate"]
-        bucket = Bucket(tokens, quota["at"], rate, limit)
-        if not rate:
-            rate = max(limit, 1) / max(quota["longest"], quota["window"], 1)
-            bucket = Bucket(max(tokens, 0), quota["reset_at"], rate, max(limit - 1, 0), True)
-        limits.append(
-            LearnedLimit(causes.QUOTA, bucket, None, quota["name"], quota["unit"], quota["average"])
-        )
-    if pacer["plateau"] and pacer["rate"]:  # With no plateau, it had met no refusal.
-        limits.append(LearnedLimit(causes.PACE, Bucket(0, old["active_at"], pacer["rate"], 1)))
-    return {
-        "born": old["origin"],
-        "origin": old["origin"],
-        "active_at": old["active_at"],
-        "blocked_until": pacer["blocked_until"],
-        "gates": [limit.encode() for limit in limits],
-    }

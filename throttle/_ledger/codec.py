@@ -53,7 +53,7 @@ def encode(account: Account, logs: Logs) -> dict[str, Any]:
     return state
 
 
-def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> None:
+def decode(state: dict[str, Any], account: Account, logs: Logs) -> None:
     """Fill an empty account."""
     for fields in state["meters"]:
         meter = decode_meter(fields, logs)
@@ -69,7 +69,7 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
         }
     if "slots" in state:
         account.slots = account.environment.timers("slot")
-        account.slot_taken_at = state["at"] if state["slots"] is True else state["slots"]
+        account.slot_taken_at = state["slots"]
     if "pause" in state:
         since, ends = state["pause"]
         account.pause = Paused(since, ends, state.get("reason", ""))
@@ -81,8 +81,6 @@ def decode(state: dict[str, Any], account: Account, logs: Logs, now: int) -> Non
         }
     if {*state.get("timers", ())} - {"hold", "slot", "sender"}:
         account.open_learning()
-    if old := state.get("learner"):
-        account.open_learning().inherit(old, now)
 
 
 def _numbers(rate: Rate) -> tuple[str, int, int]:

@@ -10,13 +10,14 @@ from .checks import REQUESTS
 from .errors import LimiterRuleInvalidError
 
 MAX_LENGTH = 1000
+_LONGEST_DURATION = 64  # characters
 
 _SECONDS: dict[str, Any] = {
     word: seconds
     for words, seconds in {
         "ms millisecond milliseconds": Fraction(1, 1000),
         "s sec secs second seconds": 1,
-        "min mins minute minutes": 60,
+        "m min mins minute minutes": 60,
         "h hr hrs hour hours": 3600,
         "d day days": 86_400,
         "w wk wks week weeks": 7 * 86_400,
@@ -37,7 +38,7 @@ _RULE = re.compile(
     rf" ?(?:/|per) ?(?P<length>{_NUMBER % {'name': 'length_mark'}})? ?(?P<period>[a-z]+) ?"
     r"(?:[,;|]|$)"
 )
-_DURATION_PART = re.compile(r"([0-9]++(?:\.[0-9]++)?)\s*+([a-z]*+)[\s,]*+")
+_DURATION_PART = re.compile(r"([0-9]++(?:\.[0-9]*+)?|\.[0-9]++)\s*+([a-z]++)[\s,]*+")
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})++")
 
 
@@ -59,16 +60,13 @@ def parse(text: str) -> list[tuple[int, float, str]]:
     return rules
 
 
-def seconds_in(text: str) -> float:
-    """Read a duration such as "90", "10m", "1h 30min" or "2 days". Here "m" is minutes."""
-    plain = unicodedata.normalize("NFKC", text[:MAX_LENGTH]).lower().strip()
+def duration_in(text: str) -> float | None:
+    """Return the seconds in text such as "10m", "1h 30min", "6m0.5s" or "2 days", or else None."""
+    plain = unicodedata.normalize("NFKC", text[:_LONGEST_DURATION]).lower().strip()
     parts = _DURATION_PART.findall(plain) if _DURATION.fullmatch(plain) else []
-    seconds = {**_SECONDS, "m": 60, **({"": 1} if len(parts) == 1 else {})}
-    if not parts or len(text) > MAX_LENGTH or any(unit not in seconds for _, unit in parts):
-        raise LimiterRuleInvalidError(
-            f"{brief(text)} is not a duration: write it as in 30s, 10m, 1h30m or '2 days'"
-        )
-    return sum(float(size) * float(seconds[unit]) for size, unit in parts)
+    if not parts or len(text) > _LONGEST_DURATION or any(unit not in _SECONDS for _, unit in parts):
+        return None
+    return sum(float(size) * float(_SECONDS[unit]) for size, unit in parts)
 
 
 def _rule_in(found: re.Match[str], text: str) -> tuple[int, float, str]:
@@ -77,7 +75,7 @@ def _rule_in(found: re.Match[str], text: str) -> tuple[int, float, str]:
         raise _refusal(text, "could mean minutes or months: write 'min' or 'month'")
     if period not in _SECONDS:
         raise _refusal(text, f"has the unknown period {brief(period)}")
-    if unit in _SECONDS or unit == "per":
+    if (unit in _SECONDS and unit != "m") or unit == "per":
         raise _refusal(text, "counts something that reads like a period")
     if not multiple and "." in found["count"]:
         raise _refusal(text, "has a point in its count, which could be a fraction or a separator")

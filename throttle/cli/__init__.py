@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import itemgetter
+from reprlib import repr as brief
 from typing import Any, NoReturn
 
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.rule import as_rules
-from .._model.rule_text import seconds_in
+from .._model.rule_text import duration_in
 from . import _text
 from ._fleet import Fleet, Key
 
@@ -86,7 +87,7 @@ def _set(fleet: Fleet, options: Any) -> None:
                 "without a space, or rules as '10/second; 100/minute'"
             )
     rules = as_rules(" ".join(options.rules), "RULES")
-    seconds = None if options.duration is None else seconds_in(options.duration)
+    seconds = None if options.duration is None else _seconds_in(options.duration)
     lifted = fleet.override(
         options.name, _key(options), rules, options.replace, seconds, options.reason
     )
@@ -106,7 +107,7 @@ def _unset(fleet: Fleet, options: Any) -> None:
 
 
 def _pause(fleet: Fleet, options: Any) -> None:
-    asked = seconds_in(" ".join(options.duration))
+    asked = _seconds_in(" ".join(options.duration))
     seconds = fleet.pause(options.name, _key(options), asked, options.reason)
     earlier = ", by an earlier and longer pause" * (seconds > asked + 1)
     _say(options, f"{_which(options)} paused for {_text.span(seconds)}{earlier}")
@@ -134,6 +135,15 @@ def _reset(fleet: Fleet, options: Any) -> None:
         raise ThrottleError("a reset lets a full quota of calls through at once: add --yes")
     fleet.reset(options.name, _key(options), options.slots)
     _say(options, f"{_which(options)} reset{', and its slots freed' * options.slots}")
+
+
+def _seconds_in(text: str) -> float:
+    seconds = duration_in(f"{text}s" if re.fullmatch(r"[\s\d.]+", text) else text)
+    if seconds is None:
+        raise LimiterRuleInvalidError(
+            f"{brief(text)} is not a duration: write it as in 30s, 10m, 1h30m or '2 days'"
+        )
+    return seconds
 
 
 def _key(options: Any) -> Key:

@@ -9,10 +9,7 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _IS_NUMBER = re.compile(_NUMBER).fullmatch
-_DURATION_PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
-_IS_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+").fullmatch
 _LONGEST = 64
 
 # A reset is a delay, an epoch time in seconds or one in milliseconds. Its size tells which.
@@ -25,13 +22,6 @@ def number_in(text: str) -> float | None:
     if not _IS_NUMBER(text):
         return None
     return number if math.isfinite(number := float(text)) else None
-
-
-def duration_in(text: str) -> float | None:
-    """Read a duration such as 6m0.5s, in seconds."""
-    if len(text) > _LONGEST or not _IS_DURATION(text):
-        return None
-    return sum(float(size) * _UNITS[unit] for size, unit in _DURATION_PART.findall(text))
 
 
 def date_in(text: str) -> float | None:

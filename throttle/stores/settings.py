@@ -63,7 +63,7 @@ class Setting(NamedTuple):
         import json
 
         values = json.loads(text)
-        replaces = values.get("replace", True)  # as every override of 0.3 did
+        replaces = values.get("replace", True)  # See docs/formats.md.
         return cls(rules_from_json(values["rules"]), replaces, values["reason"], until)
 
     def is_same_as(self, other: Setting | None) -> bool:

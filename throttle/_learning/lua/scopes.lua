@@ -336,21 +336,9 @@ function builders.learning()
     return found
   end
 
-  function learning.inherit(old)
-    local found, pacer = {}, old.pacer
-    for _, quota in ipairs(old.beliefs) do
-      local bucket = { quota.level, quota.at, quota.rate, quota.limit, false }
-      if quota.rate == 0 then
-        local rate = max(quota.limit, 1) / max(quota.longest, quota.window, 1)
-        bucket = { max(quota.level, 0), quota.reset_at, rate, max(quota.limit - 1, 0), true }
-      end
-      table.insert(found, { 'quota', bucket, false, quota.name, quota.unit, quota.average })
-    end
-    if pacer.plateau > 0 and pacer.rate > 0 then
-      table.insert(found, { 'pace', { 0, old.active_at, pacer.rate, 1, false }, false, '', '', 1 })
-    end
-    local scope = new(old.origin, found)
-    scope.active_at, scope.blocked_until = old.active_at + 0, pacer.blocked_until + 0
+  function learning.adopt(origin, active_at, blocked_until, first_limits)
+    local scope = new(origin, first_limits)
+    scope.active_at, scope.blocked_until = active_at + 0, blocked_until + 0
     local is_current = closed_until(scope) + IDLE > time_of(scope)
     if is_current and not timers.get('scope', WHOLE_KEY) then keep(WHOLE_KEY, scope) end
   end

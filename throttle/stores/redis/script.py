@@ -16,6 +16,6 @@ SCRIPT = (
     _read("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket")
     + _read("shortcut", "timers", "holds", "remote_queue")
     + replay.SCRIPT
-    + _read("usage", "account", "codec", "main")
+    + _read("usage", "account", "migrations", "codec", "main")
 )
 SHA = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()

@@ -12,6 +12,7 @@ from ..._ledger.usage import Environment
 from ..._model.charges import Charges
 from ..._model.checks import MAX_WAIT
 from ..._model.operations import PAID, Rejection, Result
+from .migrations import upgrade_state
 from .paged_log import PagedLogs
 from .parts import Parts
 from .row_timers import RowTimers, Summary
@@ -54,7 +55,10 @@ class Rows(Environment):
                 kind for kind, each in self._summaries.items() if each.total > len(each.inline)
             ]
             parts.expect(account_id, in_rows, wanted)  # Decoding may need them already.
-            decode(state, account, self.logs, now)
+            scope = upgrade_state(state)
+            decode(state, account, self.logs)
+            if scope:
+                account.open_learning().adopt(scope, now)
             parts.expect(account_id, in_rows + self.logs.paged(), wanted)
         self._owners_had = list(self._remote_queue.by_owner)
 

@@ -10,15 +10,11 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from ..._ledger.codec import decode
-from ..._ledger.holds import Holds
-from ..._ledger.sliding_window import SlidingWindow
-from ..._model.charges import rate_for
-from ..._model.timers import Timer
 from ..._system.clock import wall_micros
+from .migrations import state_from_sqlite_1
 from .parts import Parts
 from .rows import Rows
-from .transaction import SCHEMA, StoredAccount, Transaction, Writes, marks
+from .transaction import SCHEMA, StoredAccount, Transaction, Writes, marks, to_json
 
 _APPLICATION_ID = int.from_bytes(b"thro")
 _VERSION = 2
@@ -106,44 +102,12 @@ def _migrate(connection: sqlite3.Connection) -> None:
     sql = SQLiteTransaction(connection)
     old = connection.execute("SELECT id, limiter, digest, clock, state FROM accounts")
     for number, limiter, digest, clock, text in old:
-        pages = "SELECT quota, number, items FROM pages WHERE account = ? ORDER BY number"
-        rows = Rows(Parts(sql), b"%b\0%b" % (limiter.encode(), digest), None, 0, 0, 0)
-        writes = Writes()
+        pages = "SELECT quota, items FROM pages WHERE account = ? ORDER BY number"
+        id_, writes = b"%b\0%b" % (limiter.encode(), digest), Writes()
         with suppress(ValueError, LookupError, TypeError):  # It did not open before, either.
-            state = json.loads(text)
-            _fill(rows, state, sql.read(pages, (number,)))
-            rows.save(clock, state["at"], writes)
+            state = state_from_sqlite_1(json.loads(text), sql.read(pages, (number,)))
+            unsaved = StoredAccount(id_, "\0", 0, to_json(state))  # under no clock's name
+            Rows(Parts(sql), id_, unsaved, 0, 0, 0).save(clock, state["at"], writes)
         writes.run(sql)
     connection.execute("DROP TABLE pages")
     connection.execute("DROP TABLE accounts")
-
-
-def _fill(rows: Rows, state: dict[str, Any], pages: list[Any]) -> None:
-    account, meters = rows.account, []
-    for rate_id, count, size, *fields in state["meters"]:
-        rate = rate_for(rate_id, count, size)
-        if rate.algorithm == "fixed_window":
-            meters.append([rate_id, count, size, fields[0] - rate.window, *fields])
-        elif rate.algorithm == "token_bucket":
-            meters.append([rate_id, count, size, *fields])
-        else:
-            account.meters[rate_id] = meter = SlidingWindow(rate, 0)
-            head, meter.base, meter.total, items, *paging = fields
-            if paging:
-                start, tail_start, _ = paging
-                own = [
-                    item for id_, _, page in pages if id_ == rate_id for item in json.loads(page)
-                ]
-                items, head = own + items, head + start - (tail_start - len(own))
-            for at in range(head, len(items), 2):
-                meter.log += (items[at], items[at + 1], 0)
-    kept: dict[str, Any] = {name: state[name] for name in ("pause", "epoch") if name in state}
-    decode({"meters": meters, **kept}, account, rows.logs, 0)
-    if "holds" in state:
-        account.holds = Holds(rows.timers("hold"))
-        rates = [rate_for(*numbers) for numbers in state["held"]]
-        for call_id, since, ends, is_running, amounts in state["holds"]:
-            account.holds.add(Timer(ends, call_id, since, (is_running, amounts)), rates)
-    account.slots = rows.timers("slot")
-    for call_id, (since, ends) in state.get("slots", ()):
-        account.slots.add(Timer(ends, call_id, since, None))

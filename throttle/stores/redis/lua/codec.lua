@@ -1,22 +1,5 @@
 -- Loading an account of either format, and writing answers.
 
-local function upgrade(old)
-  account = { at = old.at, meters = old.meters, serial = old.serial }
-  account.pause, account.epoch = old.pause, old.epoch
-  for _, meter in pairs(old.meters) do
-    meter.rate, meter.quota = meter.quota, nil
-    if meter.tail then meter.tail = with_lifts(meter.tail) end
-    if meter.closes then meter.opened = meter.closes - meter.rate[WINDOW] end
-  end
-  for _, rate in pairs(old.held or NONE) do use.holds.track(rate) end
-  for _, hold in ipairs(old.holds or NONE) do
-    use.holds.add(hold.id, hold.since, hold.ends, { hold.running, hold.amounts })
-  end
-  for _, slot in ipairs(old.slots or NONE) do
-    use.timers.add('slot', slot.id, slot.since, slot.ends, false)
-  end
-end
-
 local function load()
   local stored = redis.call('HGET', hash.key, 'account')
   account = { at = now, meters = {} }
@@ -25,15 +8,15 @@ local function load()
     if format == FORMAT then
       account = found
     elseif type(format) == 'table' then
-      upgrade(format)
+      upgrade_format_1(format)
     else
       error('the key has a newer format: upgrade throttle')
     end
   end
   if now < account.at then step_back() end
   advance()
-  if account.learner then -- from before there were scopes
-    pcall(use.learning.inherit, account.learner)
+  if account.learner then
+    pcall(upgrade_learner, account.learner)
     account.learner = nil
   end
 end
