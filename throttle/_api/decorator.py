@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from typing import Any, TypeVar, cast
 
-from .._engine.labels import Label
+from .._engine.config import OWN_MEMORY, Label, RulesOf, TierOf, Tiers
 from .._engine.options import CallOptions, Mode
-from .._engine.policy import RulesOf, TierOf, Tiers
 from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
@@ -17,7 +16,7 @@ from .._model.rule import Algorithm, Period, Rule, Rules
 from .._system.clock import ClockLike
 from ..stores.base import OnStoreError, Store
 from .factory import CallFactory, check_retries
-from .limiter import RateLimiter, Within, core_of, options_of
+from .limiter import RateLimiter, Within, core_of
 from .proxy import Limited, factory_of
 from .registry import Registry, declare, knows, track
 from .registry import registry as default_registry
@@ -173,8 +172,9 @@ def rate_limited(
                 factory.bind(defined)
         elif model is not None:
             # A label is no name: functions that share one must not share a store's accounts.
-            own: dict[str, Any] = options_of(model) | {"store": store and "memory://"}
-            track(home, factory.bind(model if limiter else RateLimiter(name=label, **own)))
+            own = core_of(model).config.keywords()
+            own.update(name=label, store=store and OWN_MEMORY)
+            track(home, factory.bind(model if limiter else RateLimiter(**own)))
         else:
             factory.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)
         return wrapper_for(function, kind, factory), factory
@@ -231,7 +231,7 @@ def _selecting(select: Select, registry: Registry) -> Select:
             raise TypeError(f"limiter= selected a {type(limiter).__name__}: select a RateLimiter")
         if knows(registry, limiter):
             return limiter
-        if limiter.name is None or core_of(limiter).storage.store is None:
+        if limiter.name is None or core_of(limiter).config.given_store is None:
             # If nobody else keeps it, its usage would go with it after this one call.
             kept = weakref.ref(limiter)
             del limiter
@@ -263,7 +263,7 @@ def _check_fit(
     policy = core.policy
     if has_tier and not policy.tiers:
         raise LimiterRuleInvalidError("tier= was given without tiers: drop it, or pass tiers=")
-    if policy.tiers and not has_tier and policy.tier_of is None:
+    if policy.tiers and not has_tier and policy.config.tier_of is None:
         raise LimiterRuleInvalidError("nothing chooses among the tiers: pass tier= or tier_of=")
     check_retries(call_options, core)
     if cost is not None:

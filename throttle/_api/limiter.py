@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
 from reprlib import repr as brief
@@ -9,12 +10,12 @@ from typing import Any, Self
 
 from .._engine.admission import Admission
 from .._engine.call import Call
+from .._engine.config import Label, LimiterConfig, RulesOf, TierOf, Tiers, rules_from
 from .._engine.core import Core
-from .._engine.labels import Label, Labels
 from .._engine.level import Level, levels_of
 from .._engine.line import scheduler
 from .._engine.options import AT_ONCE, QUERY, CallOptions, Mode
-from .._engine.policy import Policy, RulesOf, Tier, TierOf, Tiers
+from .._engine.policy import RuleSet
 from .._engine.queries import snapshots_of, status_of, time_for
 from .._model import checks
 from .._model.checks import (
@@ -39,7 +40,6 @@ from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnStoreError, Store, is_shared
 from ..stores.memory.accounts import MemoryBackend
 from ..stores.settings import PAUSE_FIELD, Setting, override_field
-from .options import check_parent, learning_from, rules_from, spelt_out, storage_from
 from .permit import Permit
 
 _ALLOWED = Allowed()
@@ -101,18 +101,12 @@ class RateLimiter:
             raise LimiterRuleInvalidError(
                 "tier_of was given without tiers: drop it, or pass tiers="
             )
-        policy = Policy(rules, tiers, tier_of, rules_of, max_in_flight, learning_from(learn))
-        if policy.is_empty and within is None:
-            raise LimiterRuleInvalidError(
-                "there is no limit: pass a count and a window, text such as '10/minute', rules=, "
-                "tiers=, rules_of=, max_in_flight=, within= or learn=True"
-            )
-        storage = storage_from(name, store, on_store_error, clock)
-        self._parent, parent_key = _parent_from(within)
-        parent = core_of(self._parent) if self._parent else None
-        if parent:
-            check_parent(parent, name, storage)
-        self._core: Core = Core(name, policy, storage, parent, parent_key, Labels(label))
+        config = LimiterConfig(
+            *(name, rules, tiers, tier_of, rules_of, max_in_flight, learn),
+            *(store, on_store_error, clock, within, label),
+        )
+        parent, parent_key = _parent_from(within)
+        self._core: Core = Core(config, parent._core if parent else None, parent_key)
 
     @property
     def name(self) -> str | None:
@@ -202,7 +196,8 @@ class RateLimiter:
         levels = levels_of(self._core, key, 0, tier, query=True)
         for level, found in zip(levels, run_to_end(snapshots_of(levels, 0)), strict=True):
             left += [
-                (rule.unit, n) for rule, (n, _) in zip(level.tier.rules, found.usage, strict=False)
+                (rule.unit, n)
+                for rule, (n, _) in zip(level.rule_set.rules, found.usage, strict=False)
             ]
             left += [(q.unit, q.remaining) for q in (found.learned.quotas if found.learned else ())]
         of_requests = [each for each in left if each[0] == REQUESTS]
@@ -277,7 +272,7 @@ class RateLimiter:
         With `replace`, the configured rules are lifted meanwhile, but go on counting. It lasts for
         `duration` seconds, or else until `clear_override`, and survives restarts.
         """
-        policy, tier = self._core.own_policy, Tier(as_rules(rules, "rules"))
+        policy, tier = self._core.own_policy, RuleSet(as_rules(rules, "rules"))
         for rule in tier.rules:
             check_choice(rule.unit, "a unit of the override", policy.units | policy.units_given)
         if not isinstance(replace, bool):
@@ -302,28 +297,30 @@ class RateLimiter:
 
     def reset_all(self) -> None:
         """Reset every key, for every process on the store."""
-        home = self._core.home
-        home.backend.reset_all()
-        scheduler.wake_all(home.queues)
-        home.callers.end_backoffs()
+        core = self._core
+        core.backend.reset_all()
+        scheduler.wake_all(core.callers.queues)
+        core.callers.end_backoffs()
 
     def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
         """Replace the rules or tiers, for waiting calls too. Recent calls go on counting."""
         if rules is None and tiers is None:
             raise LimiterRuleInvalidError("set_rules was given nothing: pass rules or tiers=")
-        self._core.replace_rules(self._core.own_policy, rules, tiers)
+        core = self._core
+        config = dataclasses.replace(core.config, rules=rules, tiers=tiers)
+        core.reconfigure(config, core.parent, core.parent_key)
 
     def __repr__(self) -> str:
-        options = {"name": self.name, **options_of(self)} if self.name else options_of(self)
+        options = self._core.config.keywords()
         return f"RateLimiter({', '.join(f'{name}={value!r}' for name, value in options.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not is_shared(self._core.storage.store):
+        if not is_shared(self._core.config.given_store):
             raise TypeError(
                 f"{self!r} counts in this process's memory, so a copy would not share its quota: "
                 "give it name= and a PostgreSQL, SQLite or Redis store="
             )
-        return partial(type(self), name=self.name, **options_of(self)), ()
+        return partial(type(self), **self._core.config.keywords()), ()
 
     def __copy__(self) -> Self:
         return self  # A true copy would double the quota.
@@ -356,7 +353,7 @@ class RateLimiter:
         return _ALLOWED
 
     async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
-        self._core.home.check_key(key)
+        self._core.check_key(key)
         hosts = self._core.hosts
         if length:
             for each in hosts.keys_to_pause(key) if hosts.is_in_use else [key]:
@@ -364,17 +361,21 @@ class RateLimiter:
             self._core.listeners.tell_of_pause(key, length)
 
     async def _change(self, key: Hashable, operation: Operation[object], is_async: bool) -> None:
-        home, hosts = self._core.home, self._core.hosts
-        home.check_key(key)
+        core, hosts = self._core, self._core.hosts
+        core.check_key(key)
         for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:
-            wake = partial(scheduler.wake, home.queues, each)
-            await home.backend.execute([Command(home.backend, each, operation)], is_async, wake)
+            wake = partial(scheduler.wake, core.callers.queues, each)
+            await core.backend.execute([Command(core.backend, each, operation)], is_async, wake)
             if not (isinstance(operation, Pause) and operation.length):
-                home.callers.end_backoffs(each)
+                core.callers.end_backoffs(each)
 
     def _allow_at(self, key: Hashable, timestamp: int) -> bool:
         core, backend = self._core, self._core.backend
-        if is_shared(core.storage.store) or core.parent or not isinstance(backend, MemoryBackend):
+        if (
+            is_shared(core.config.given_store)
+            or core.parent
+            or not isinstance(backend, MemoryBackend)
+        ):
             raise LimiterRuleInvalidError(
                 "a timestamp works only in memory, and with no parent: drop it, or give the "
                 "limiter a clock="
@@ -397,28 +398,7 @@ def core_of(limiter: RateLimiter) -> Core:
 
 def parent_of(limiter: RateLimiter) -> RateLimiter | None:
     """Return the limiter that this one is within."""
-    return limiter._parent
-
-
-def options_of(limiter: RateLimiter) -> dict[str, Any]:
-    """Return the keywords, other than the name, that would make such a limiter."""
-    core, parent = limiter._core, limiter._parent
-    within = {"within": (parent, core.parent_key) if core.parent_key else parent} if parent else {}
-    label = {"label": core.labels.label} if core.labels.label else {}
-    return spelt_out(core.own_policy, core.storage) | within | label
-
-
-def redefine(limiter: RateLimiter, model: RateLimiter) -> None:
-    """Give `limiter` the options of `model`, keeping its usage if that stays where it is."""
-    core, new = limiter._core, model._core
-    if new.parent:
-        check_parent(new.parent, core.name, new.storage, core)
-    tiers = {name: tier.rules for name, tier in new.policy.tiers.items()}
-    core.replace_rules(new.own_policy, new.policy.untiered.rules or None, tiers or None)
-    limiter._parent, core.labels = model._parent, new.labels
-    core.nest(new.parent, new.parent_key)
-    if new.storage != core.storage:
-        core.open(new.storage)
+    return _parent_from(limiter._core.config.within)[0]
 
 
 def _parent_from(within: object) -> tuple[RateLimiter | None, Callable[[Any], Hashable] | None]:

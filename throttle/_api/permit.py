@@ -118,7 +118,7 @@ class Permit:
         if self._call is not None:
             raise ThrottleError("this permit has been used: call limiter.permit() for each block")
         for level in self._request[0]:
-            level.follow_home()
+            level.follow_backend()
         self._call = Call(*self._request)
         if self._guarded and self._guarded[0]():
             self._guarded.append(self._call)

@@ -10,11 +10,12 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from .._engine.config import LimiterConfig
 from .._model.checks import check_callback
 from .._model.errors import LimiterRuleInvalidError
 from .._model.events import Listener
 from .._system.locks import Guarded
-from .limiter import RateLimiter, core_of, options_of, parent_of, redefine
+from .limiter import RateLimiter, core_of, parent_of
 
 _serials = count()
 
@@ -23,7 +24,7 @@ class _Uses:
     """What the decorators of one name have said. An origin is a function's qualified name."""
 
     def __init__(self) -> None:
-        self.options: dict[str, Any] = {}  # as defined, whatever `set_rules` has done since
+        self.config: LimiterConfig | None = None  # as defined, whatever `set_rules` has done since
         self.definers: set[str | None] = set()
         self.keyed: dict[str | None, bool] = {}
         self.functions: WeakSet[FunctionType] = WeakSet()
@@ -68,7 +69,7 @@ class Registry:
                 existing = self._named.setdefault(limiter.name, limiter)
                 if existing is not limiter:
                     raise _conflict(existing, limiter, "remove the first, or use another name")
-                self._uses[limiter.name].options = options_of(limiter)
+                self._uses[limiter.name].config = core_of(limiter).config
             self._track(limiter)
         return limiter
 
@@ -134,15 +135,16 @@ class Registry:
                 uses.keyed[origin] = keyed
                 return None
             limiter = self._named.get(name) or self.add(new)
-            differs = options_of(new) not in (uses.options, options_of(limiter))
+            core, model = core_of(limiter), core_of(new)
+            differs = model.config not in (uses.config, core.config)
             if differs and (origin is None or origin not in uses.definers):
                 raise _conflict(limiter, new, f"define it once, and join with name={name!r} alone")
             uses.keyed[origin] = keyed
             uses.definers.add(origin)
             if differs:
-                uses.options = options_of(new)
+                uses.config = model.config
         if differs:
-            redefine(limiter, new)
+            core.reconfigure(model.config, model.parent, model.parent_key)
         return limiter
 
 

@@ -119,7 +119,7 @@ class Admission:
     ) -> Rejection | None:
         levels, has_settings, skips = self.levels, False, False
         for level in levels:
-            has_settings = has_settings or bool(level.home.backend.settings.in_force)
+            has_settings = has_settings or bool(level.backend.settings.in_force)
             skips = skips or level.slot is not None
         if has_settings and any(held := self._held_back(query=False)):
             self.withdraw(levels)
@@ -131,7 +131,7 @@ class Admission:
         for at, level in enumerate(levels):
             own = _SKIPPING if skips or level.charges.exempt else positions[at]
             acquire = self.acquire_for(level, own, is_patient, may_go_back)
-            commands.append(Command(level.home.backend, level.key, acquire))
+            commands.append(Command(level.backend, level.key, acquire))
         for group in in_groups(commands):
             first = len(results)
             try:
@@ -146,7 +146,7 @@ class Admission:
                 return self._rejected(results)
             for at in range(first, len(results)):
                 level, grant = levels[at], results[at]
-                level.grant, level.issuer = grant, level.home.backend.issuer_of(grant)
+                level.grant, level.issuer = grant, level.backend.issuer_of(grant)
         return None
 
     def pass_by(self) -> Asking:
@@ -177,7 +177,7 @@ class Admission:
         for at, level in enumerate(self.levels):
             own = _SKIPPING if level.charges.exempt else positions[at] if positions else PASSING_BY
             acquire = Acquire(level.charges, position=own, learning=level.question())
-            commands.append(Command(level.home.backend, level.key, Inspect(acquire)))
+            commands.append(Command(level.backend, level.key, Inspect(acquire)))
         snapshots: list[Snapshot] = []
         for group in in_groups(commands):
             snapshots += await group[0].backend.execute(group, self.is_async)
@@ -196,14 +196,18 @@ class Admission:
 
     def hint_behind(self, queue: WaitQueue, level: int) -> Rejection:
         """Return what `queue` alone says of the wait."""
-        wait = 0 if queue.due is None else max(0, queue.due - self.clock_owner().home.clock.now())
+        wait = (
+            0
+            if queue.due is None
+            else max(0, queue.due - self.clock_owner().backend.wait_clock.now())
+        )
         self.blamed, self.rejection = level, _in_queue(queue.rejection, wait)
         return self.rejection
 
     def clock_owner(self) -> Level:
         """Return the level whose clock times the call's waits: the first that was given one."""
         for level in self.levels:
-            if level.core.storage.clock:
+            if level.core.config.clock:
                 return level
         return self.levels[0]
 
@@ -214,7 +218,7 @@ class Admission:
             acquire, grant, issuer = level.acquire, level.grant, level.issuer
             level.grant = None
             if acquire and acquire.call_id:
-                backend = issuer if grant else level.home.backend
+                backend = issuer if grant else level.backend
                 commands.append(Command(backend, level.key, undoing(acquire, grant)))
         for group in in_groups(commands):
             group[0].backend.send_later(group)
@@ -228,15 +232,15 @@ class Admission:
         version, is_old = 0, False
         if self.needs_io:
             for level in self.levels:
-                settings = level.home.backend.settings
+                settings = level.backend.settings
                 is_old |= settings.begin_reading(self.options is not QUERY)
                 version += settings.version
         return version if is_old else None
 
     async def _finish_reading_settings(self) -> int:
         for level in self.levels:
-            await level.home.backend.settings.finish_reading(self.is_async)
-        return sum(level.home.backend.settings.version for level in self.levels)
+            await level.backend.settings.finish_reading(self.is_async)
+        return sum(level.backend.settings.version for level in self.levels)
 
     def _held_back(self, query: bool) -> list[Rejection | None]:
         """Return what stops the call at each level, with no need to ask."""
@@ -252,7 +256,7 @@ class Admission:
                 Role.JOINS,
                 Role.LEADS,
             )
-            if not (is_in_remote_queue and at == self.stopped_at and level.home.backend.needs_io):
+            if not (is_in_remote_queue and at == self.stopped_at and level.backend.needs_io):
                 level.acquire = None
         return rejections[self.stopped_at]
 
@@ -270,7 +274,7 @@ class Admission:
         """Return how a newcomer stands at each level, and the first blocked queue in its way."""
         levels, priority = self.levels, self.priority
         positions = [Position(priority=priority) if priority else PASSING_BY] * len(levels)
-        if not any(level.key in level.home.queues for level in levels):
+        if not any(level.key in level.callers.queues for level in levels):
             return positions, None
         stages = stages_of(levels, self.options.has_end)
         with scheduler.lock:

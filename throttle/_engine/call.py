@@ -77,10 +77,10 @@ class Call(Admission):
         """Admit the call if that takes no I/O and no waiting."""
         level = self.levels[0]
         core = level.core
-        if not core.is_simple or level.home.queues or self.rejection or self.options.is_inner:
+        if not core.is_simple or level.callers.queues or self.rejection or self.options.is_inner:
             return False
         if level.policy.max_in_flight and self.options.nests:
-            level.slot = enclosing_slot(level.home.callers.used_by_tasks, level.key)
+            level.slot = enclosing_slot(level.callers.used_by_tasks, level.key)
         if self.ask_at_once():
             return False
         self._enter()
@@ -94,8 +94,8 @@ class Call(Admission):
         is_rejected = was_counted = self.rejection is not None  # by a shortcut
         for level in levels:
             if level.policy.max_in_flight and options.nests and not level.slot:
-                level.slot = enclosing_slot(level.home.callers.used_by_tasks, level.key)
-            is_rejected = is_rejected or (options.blocks and level.key in level.home.queues)
+                level.slot = enclosing_slot(level.callers.used_by_tasks, level.key)
+            is_rejected = is_rejected or (options.blocks and level.key in level.callers.queues)
         if not is_rejected:
             is_rejected = (
                 await (self._ask_to_join() if options.blocks else self.pass_by()) is not None
@@ -117,7 +117,7 @@ class Call(Admission):
         rejection = self.rejection if is_rejected else None
         if self.needs_io:
             for level in levels:
-                settings = level.home.backend.settings
+                settings = level.backend.settings
                 settings.admitted += not is_rejected
                 settings.rejected += is_rejected - was_counted
         if levels[0].core.listeners.all:
@@ -213,14 +213,14 @@ class Call(Admission):
             acquire, grant = level.acquire, level.grant
             assert acquire and grant  # noqa: PT018
             if acquire.max_in_flight:
-                tasks = level.home.callers.used_by_tasks
+                tasks = level.callers.used_by_tasks
                 level.slot = SlotUse(tasks, level.key, self.id, level.issuer)
             if level.slot and options.nests:
                 level.slot.activate()
             if grant.learning:
                 level.clearance = grant.learning
             if options.is_estimate:
-                level.home.callers.open_estimate(level.key, self.id)
+                level.callers.open_estimate(level.key, self.id)
         self.state = CallState.ADMITTED if options.inner else CallState.STARTED
         if options.inner:
             _latest_held.set(ref(self))
@@ -258,7 +258,7 @@ class Call(Admission):
     def _may_go_again(self, outcome: object) -> bool:
         if self.prepare_repeat is None or self.arrival < self.levels[0].core.cancelled_before:
             return False
-        now, refusal = self.clock_owner().home.clock.now(), self._vendor_refusal
+        now, refusal = self.clock_owner().backend.wait_clock.now(), self._vendor_refusal
         if now >= self._told_until:  # A probe that went before its time uses up no retry.
             self._attempts += 1
             self._told_until = now + round(outcomes.wait_told_by(refusal) * SECOND)
@@ -269,8 +269,8 @@ class Call(Admission):
         options, later = self.options, []
         if self._pause:  # First, so that nobody gets the freed slot in between.
             own, pause, self._pause = self.levels[0], Pause(self._pause, options.pause_reason), 0
-            if own.home.backend.execute_now(own.key, pause) is NEEDS_IO:
-                later.append(Command(own.home.backend, own.key, pause))
+            if own.backend.execute_now(own.key, pause) is NEEDS_IO:
+                later.append(Command(own.backend, own.key, pause))
             own.core.listeners.tell_of_pause(own.key, pause.length or 0)
             own.wake_queue()
         for level in self.levels:
@@ -293,8 +293,8 @@ class Call(Admission):
                 elif options.refundable and answer:
                     level.note_landing(answer.stamp)
             if ends and options.is_estimate and not later:
-                level.home.callers.close_estimate(level.key, self.id)
-            if level.home.queues and answer is not NEEDS_IO and (release or options.is_estimate):
+                level.callers.close_estimate(level.key, self.id)
+            if level.callers.queues and answer is not NEEDS_IO and (release or options.is_estimate):
                 level.wake_queue()
         if ends and not later:
             self.state = CallState.OVER
@@ -329,7 +329,7 @@ class Call(Admission):
 
     async def _back_off(self, refusal: Feedback | None) -> bool:
         """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
-        options, clock = self.options, self.clock_owner().home.clock
+        options, clock = self.options, self.clock_owner().backend.wait_clock
         learning = [level.learning for level in self.levels if level.learning]
         if refusal is None or not learning:
             return True
@@ -376,7 +376,7 @@ class Call(Admission):
     def _after_delivery(self, ends: bool) -> None:
         for level in self.levels:
             if ends and self.options.is_estimate:
-                level.home.callers.close_estimate(level.key, self.id)
+                level.callers.close_estimate(level.key, self.id)
             if self.options.is_estimate or level.charges.learns:  # There is more news by now.
                 level.wake_queue()
         if ends:

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
 
 from .._model.charges import Charges
 from .._model.checks import Cost, check_choice
+from .._model.errors import LimiterRuleInvalidError
 from .._model.events import Listener, log
 from .._model.keys import check_hashable
-from .._model.rule import Rules, rules_to_json
+from .._model.rule import rules_to_json
+from .._system.clock import ClockLike
 from .._system.locks import Guarded
 from .._system.process import is_worker, process
-from ..stores.base import key_check_of
-from .home import Home, Storage, open_home
+from ..stores.base import Backend, Store, key_check_of, open_backend
+from ..stores.memory.accounts import MemoryBackend
+from .callers import Callers, callers_of
+from .config import LimiterConfig
 from .hosts import Hosts
 from .labels import Labels
 from .line import scheduler
 from .listeners import Listeners
-from .policy import Policy, Tiers
+from .policy import Policy
 
 ParentKey = Callable[[Hashable], Hashable]
-Move = Callable[["Core"], Home | None]  # gives a limiter another home, or leaves it
+Move = Callable[["Core"], Backend | None]  # gives a limiter another backend, or leaves it
+
+_STORAGE = attrgetter("store", "on_store_error", "clock")
+_MOST_PARENTS = 32  # A call locks every level at once, and stores have room for only so many.
 
 
 class Core:
@@ -31,52 +39,81 @@ class Core:
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
     `backend.try_acquire`. The table stays empty if the limiter uses a feature that needs more. A
-    limiter `is_simple` if admitting a call involves no I/O, no parent and no setting in its record.
-    `policy` is `own_policy`, unless that is overridden.
+    limiter `is_simple` if admitting a call involves no I/O, no parent and no setting. `policy` is
+    `own_policy`, unless that is overridden.
     """
 
-    __slots__ = (
-        *("name", "policy", "storage", "parent", "parent_key", "listeners", "cancelled_before"),
-        *("home", "backend", "waiting", "shortcut", "needs_io", "is_simple"),
-        *("own_policy", "hosts", "labels", "is_unused"),
-        *("_homes", "_children", "__weakref__"),
-    )
-
     def __init__(
-        self,
-        name: str | None,
-        policy: Policy,
-        storage: Storage,
-        parent: Core | None,
-        parent_key: ParentKey | None,
-        labels: Labels,
+        self, config: LimiterConfig, parent: Core | None, parent_key: ParentKey | None
     ) -> None:
-        self.name = name
-        self.labels = labels
-        self.policy = self.own_policy = policy
-        self.listeners = Listeners(name)
+        self.name = config.name
+        self.listeners = Listeners(config.name)
         self.cancelled_before = 0  # Calls that came before this id are not to wait.
         self._children: WeakSet[Core] | None = None
-        self.parent: Core | None = None
-        self.open(storage)
-        self.nest(parent, parent_key)
+        self.own_policy = Policy(config)
+        self._nest(config, parent, parent_key)
+        self._open(config)
 
-    def open(self, storage: Storage) -> None:
-        """Keep usage in `storage` from now on."""
-        own = self.home_in(storage, key_check_of(storage.store))
-        self.storage = storage
-        self.hosts = own.callers.hosts
-        self.is_unused = not storage.is_chosen  # in this process, if it might share no quota
-        self._homes: dict[Move | None, Home] = {None: own}
+    def reconfigure(
+        self, config: LimiterConfig, parent: Core | None, parent_key: ParentKey | None
+    ) -> None:
+        """Take other options, for waiting calls too. Usage is kept if it stays where it is."""
+        old, policy = self.config, Policy(config, self._stopwatch())
+        policy.units_given = self.own_policy.units_given
+        self._nest(config, parent, parent_key)
+        self.own_policy = policy
+        if _STORAGE(config) != _STORAGE(old):
+            self._open(config)
+        self.follow_settings()
+
+    def open_backend(self, store: Store | None, clock: ClockLike | None) -> Backend:
+        """Return a backend for this limiter, without doing I/O."""
+        if store is None or self.name is None:
+            return MemoryBackend(clock)
+        mode, on_failure = self.config.on_store_error, self.listeners.tell_of_store_error
+        return open_backend(store, self.name, clock, mode, on_failure)
+
+    def _nest(
+        self, config: LimiterConfig, parent: Core | None, parent_key: ParentKey | None
+    ) -> None:
+        if parent:
+            self._check_parent(config, parent)
+            parent._children = parent._children or WeakSet()
+            parent._children.add(self)
+            parent.callers.has_children = True
+        self.config, self.parent, self.parent_key = config, parent, parent_key
+        self.labels = Labels(config.label)
+
+    def _check_parent(self, config: LimiterConfig, parent: Core) -> None:
+        if parent.config.tiers and parent.config.tier_of is None:
+            raise LimiterRuleInvalidError(
+                "nothing chooses among the parent's tiers: give it tier_of="
+            )
+        for depth, above in enumerate(parent.chain(), 1):
+            if depth > _MOST_PARENTS:
+                raise LimiterRuleInvalidError(
+                    f"within= nests over {_MOST_PARENTS} limiters deep: use fewer levels"
+                )
+            is_on_same_store = config.given_store and config.store == above.config.store
+            if above is self or (is_on_same_store and self.name and above.name == self.name):
+                raise LimiterRuleInvalidError(
+                    f"limiter {self.name!r} would be within itself, in a circle of parents: "
+                    "give each level its own name, and have the top one be within nothing"
+                )
+
+    def _open(self, config: LimiterConfig) -> None:
+        backend, callers = self._join(self.open_backend(config.given_store, config.clock))
+        self.check_key = key_check_of(config.given_store)
+        self.hosts = callers.hosts
+        self.is_unused = config.store is None  # in this process, if it might share no quota
+        self._backends: dict[Move | None, tuple[Backend, Callers]] = {None: (backend, callers)}
         with _moves.lock:
             _cores.add(self)
             self.follow_moves()
 
-    def home_in(self, storage: Storage, check_key: Callable[[Hashable], None]) -> Home:
-        """Return a home for this limiter."""
-        home = open_home(self.name, storage, check_key, self.listeners.tell_of_store_error)
-        home.backend.settings.add(self)
-        return home
+    def _join(self, backend: Backend) -> tuple[Backend, Callers]:
+        backend.settings.add(self)
+        return backend, callers_of(backend)
 
     def note_first_use(self) -> None:
         """Say, once in a worker process, that the quota is not shared with the others."""
@@ -92,7 +129,7 @@ class Core:
 
     def after_fork(self) -> None:
         """In the child, forget what was about the parent's calls."""
-        self.cancelled_before, self.is_unused = 0, not self.storage.is_chosen
+        self.cancelled_before, self.is_unused = 0, self.config.store is None
         self._refresh()
 
     def key_by_host(self) -> Hosts:
@@ -102,41 +139,30 @@ class Core:
             self._refresh()
         return self.hosts
 
-    def nest(self, parent: Core | None, parent_key: ParentKey | None) -> None:
-        """Have calls pay `parent` too."""
-        self.parent, self.parent_key = parent, parent_key
-        if parent:
-            parent._children = parent._children or WeakSet()
-            parent._children.add(self)
-            parent.home.callers.has_children = True
-        self._refresh()
-
     def follow_moves(self) -> None:
-        """Take up the home that the latest move gives."""
-        homes = {None: self._homes[None]} | {
-            move: home for move in _moves.in_force if (home := self._homes.get(move) or move(self))
-        }
-        self._homes = homes
+        """Take up the backend that the latest move gives."""
+        backends: dict[Move | None, tuple[Backend, Callers]] = {None: self._backends[None]}
+        for move in _moves.in_force:
+            if move in self._backends:
+                backends[move] = self._backends[move]
+            elif backend := move(self):
+                backends[move] = self._join(backend)
+        self._backends = backends
         self._refresh()
-
-    def replace_rules(self, model: Policy, rules: Rules | None, tiers: Tiers | None) -> None:
-        """Follow `model` with other rules or tiers, for waiting calls too."""
-        self.own_policy = model.replacing(rules, tiers, self._stopwatch())
-        self.follow_settings()
 
     def follow_settings(self) -> None:
         """Take up a change of rules or settings, for waiting calls too."""
         self._refresh()
-        for home in self._homes.values():
-            scheduler.wake_all(home.queues)
+        for _, callers in self._backends.values():
+            scheduler.wake_all(callers.queues)
 
     def describe(self) -> dict[str, Any]:
         """Return what a shell is to know of its options."""
         policy = self.own_policy
         return {
-            "rules": rules_to_json(policy.untiered.rules),
+            "rules": rules_to_json(policy.default.rules),
             "tiers": {name: rules_to_json(tier.rules) for name, tier in policy.tiers.items()},
-            "rules_of": policy.rules_of is not None,
+            "rules_of": self.config.rules_of is not None,
             "learns": policy.learning is not None,
             "max_in_flight": policy.max_in_flight,
             "within": self.parent and self.parent.name,
@@ -145,7 +171,7 @@ class Core:
 
     def waiters(self) -> list[tuple[Hashable, int, str]]:
         """Return each key that has waiters in this process, how many, and why."""
-        return scheduler.waiters(self.home.queues)
+        return scheduler.waiters(self.callers.queues)
 
     def parent_key_of(self, key: Hashable) -> Hashable:
         """Return the key that a key's calls have in the parent."""
@@ -159,9 +185,9 @@ class Core:
     def cancel_waiting(self) -> None:
         """Turn away the calls that wait here, or in a limiter within this one."""
         self.cancelled_before = process.next_id()
-        for home in self._homes.values():
-            scheduler.wake_all(home.queues, everyone=True)
-            home.callers.end_backoffs()
+        for _, callers in self._backends.values():
+            scheduler.wake_all(callers.queues, everyone=True)
+            callers.end_backoffs()
         for child in self.children():
             child.cancel_waiting()
 
@@ -180,8 +206,8 @@ class Core:
         """Refuse a cost that would fail at every call."""
         self.check_units(cost)
         for core in self.chain():
-            if not (core.policy.tiers or core.policy.rules_of):
-                core.own_policy.resolve(core.policy.untiered, cost)
+            if not (core.config.tiers or core.config.rules_of):
+                core.own_policy.charges_for(core.policy.default, cost)
 
     def check_units(self, cost: Cost) -> None:
         """Refuse a unit that no level knows."""
@@ -195,28 +221,28 @@ class Core:
                     check_choice(unit, "a unit of cost", known)
 
     def _stopwatch(self) -> Callable[[], int]:
-        clock = self.home.clock
+        clock = self.backend.wait_clock
         since = clock.now()
         return lambda: max(0, clock.now() - since)
 
     def _refresh(self) -> None:
-        self.home = home = next(reversed(self._homes.values()))
-        self.backend, self.waiting = home.backend, home.queues
-        home.callers.has_children |= bool(self._children)
-        # A test's home in memory must still refuse the keys that the real store would.
-        checks_keys = home.backend.needs_io or home.check_key is check_hashable
-        settings, policy = home.backend.settings, self.own_policy
-        if overrides := {field: each for field, each in settings.in_force.items() if each.rules}:
+        self.backend, self.callers = backend, callers = next(reversed(self._backends.values()))
+        self.waiting = callers.queues
+        callers.has_children |= bool(self._children)
+        in_force, policy = backend.settings.in_force, self.own_policy
+        if overrides := {field: each for field, each in in_force.items() if each.rules}:
             policy = policy.overridden(overrides, self._stopwatch())
-        self.policy, has_settings = policy, bool(settings.in_force)
-        self.needs_io: bool = home.backend.needs_io or bool(self.parent and self.parent.needs_io)
-        self.is_simple = not (self.needs_io or self.parent or has_settings)
+        self.policy: Policy = policy
+        self.needs_io: bool = backend.needs_io or bool(self.parent and self.parent.needs_io)
+        self.is_simple = not (self.needs_io or self.parent or in_force)
+
         has_features = self.listeners.all or policy.max_in_flight or policy.learning
-        checks_calls = self.is_unused or self.hosts.is_in_use or self.labels.is_in_use(home)
-        needs_more = self.parent or has_settings or has_features or checks_calls
-        self.shortcut: dict[int, Charges] = {}
-        if checks_keys and not needs_more:
-            self.shortcut = policy.untiered.by_cost
+        has_labels = self.config.label and backend.needs_io
+        # A test's backend in memory must still refuse the keys that the real store would.
+        checks_keys = not backend.needs_io and self.check_key is not check_hashable
+        checks_calls = self.is_unused or self.hosts.is_in_use or has_labels or checks_keys
+        needs_more = self.parent or in_force or has_features or checks_calls
+        self.shortcut: dict[int, Charges] = {} if needs_more else policy.default.by_cost
         for child in self.children():
             child._refresh()
 
@@ -239,7 +265,7 @@ _cores: WeakSet[Core] = WeakSet()
 
 @contextmanager
 def moved(move: Move) -> Iterator[None]:
-    """Have every limiter, those made meanwhile too, live where `move` says."""
+    """Have every limiter, those made meanwhile too, use the backend that `move` gives."""
     try:
         with _moves.lock:
             _moves.in_force.append(move)

@@ -27,11 +27,11 @@ class _Phase(NamedTuple):
 
 async def time_under_rules(level: Level, calls: int, cost: Cost, paused_for: int) -> int:
     """Return the microseconds until the last of so many calls would start."""
-    timeline, settings = Timeline(level.home.backend.clock), level.home.backend.settings
+    timeline, settings = Timeline(level.backend.clock), level.backend.settings
     now = timeline.now() + timeline.unix_offset()
     phases = [_Phase(now + MAX_WAIT, level.charges.items)]
-    if ends := level.tier.ends:
-        own = level.policy.resolve(level.tier.own, cost, query=True)
+    if ends := level.rule_set.ends:
+        own = level.policy.charges_for(level.rule_set.own, cost, query=True)
         override_ends = now + max(ends.values()) - settings.now()
         phases = [_Phase(override_ends, level.charges.items), _Phase(now + MAX_WAIT, own.items)]
     past = [
@@ -45,7 +45,7 @@ async def time_under_rules(level: Level, calls: int, cost: Cost, paused_for: int
 
 async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tuple[int, int]]:
     """Return the ages and amounts of charges that would leave a meter as the store's is."""
-    backend = level.home.backend
+    backend = level.backend
 
     def asking_for(amount: int) -> Command:
         charges = Charges([Charge(rule, rate, None, amount)], {rule.unit: 1}, False, None)

@@ -9,12 +9,11 @@ from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
 from .._model.operations import Acquire, Ending, Grant, Rejection, Release
-from ..stores.base import Backend
 from .core import Core
 from .line import scheduler
 from .options import QUERY, CallOptions
 from .places import QueueKind, Stage
-from .policy import Tier
+from .policy import RuleSet
 from .slots import SlotUse
 
 if TYPE_CHECKING:
@@ -60,17 +59,17 @@ class Level:
         if core.is_unused and not query:
             core.note_first_use()
         self.core = core
-        self.home = home = core.home
-        self.issuer: Backend = home.backend
+        self.backend = self.issuer = core.backend
+        self.callers = core.callers
         self.key = key
         self.policy = policy = core.policy
         self._tier_name = tier
         if type(key) is not str and key is not None:  # which every store can hold
-            home.check_key(key)
-        self.tier: Tier = policy.tier_for(key, tier)
-        self.charges: Charges = policy.resolve(self.tier, cost, query)
-        if home.backend.needs_io and not query:
-            core.labels.note_call(home, key, self.charges.span, core.name)
+            core.check_key(key)
+        self.rule_set: RuleSet = policy.rules_for(key, tier)
+        self.charges: Charges = policy.charges_for(self.rule_set, cost, query)
+        if core.backend.needs_io and not query:
+            core.labels.note_call(core.backend, core.hosts, key, self.charges.span, core.name)
         if policy.learning:
             self.learning = policy.learning.for_call(key, route, core.name)
 
@@ -88,12 +87,12 @@ class Level:
     def follow_policy(self, cost: Cost, query: bool = False) -> None:
         """Work the charges out again, under the rules now in force."""
         self.policy = policy = self.core.policy
-        self.tier = policy.tier_for(self.key, self._tier_name if policy.tiers else None)
-        self.charges = policy.resolve(self.tier, cost, query)
+        self.rule_set = policy.rules_for(self.key, self._tier_name if policy.tiers else None)
+        self.charges = policy.charges_for(self.rule_set, cost, query)
 
     def held_back(self, cost: Cost, query: bool) -> Rejection | None:
         """Take up the latest settings, and return why they stop the call, if they do."""
-        settings = self.home.backend.settings
+        settings = self.backend.settings
         pause = settings.rejection()
         if self.policy is not self.core.policy:
             self.follow_policy(cost, query)
@@ -103,10 +102,10 @@ class Level:
                 return Rejection(max(1, ends - settings.now()), rule, subqueue=_TOO_LARGE)
         return pause
 
-    def follow_home(self) -> None:
-        """Go where the limiter lives now, for a call that was made ready earlier."""
-        self.home = self.core.home
-        self.issuer = self.home.backend
+    def follow_backend(self) -> None:
+        """Use the limiter's present backend, for a call that was made ready earlier."""
+        self.backend = self.issuer = self.core.backend
+        self.callers = self.core.callers
 
     def start_over(self) -> None:
         """Forget an attempt that has ended."""
@@ -145,13 +144,13 @@ class Level:
 
     def wake_queue(self, but: int = 0) -> None:
         """Have the key's waiters look at what has changed."""
-        if self.key in self.home.queues:
-            scheduler.wake(self.home.queues, self.key, but)
+        if self.key in self.callers.queues:
+            scheduler.wake(self.callers.queues, self.key, but)
 
     def subqueue_stage(self, number: int, subqueue: int) -> Stage:
         """Return the queue of the calls that are stopped for the same reason, while others go."""
         return Stage(
-            self.home.queues, self.key, QueueKind(number=subqueue), number, self.charges.costs
+            self.callers.queues, self.key, QueueKind(number=subqueue), number, self.charges.costs
         )
 
 
@@ -180,12 +179,12 @@ def stages_of(levels: Sequence[Level], has_end: bool) -> list[Stage]:
     for level in levels:
         is_nested = is_nested or level.slot is not None
     for number, level in enumerate(levels):
-        table, key, charges = level.home.queues, level.key, level.charges
+        table, key, charges = level.callers.queues, level.key, level.charges
         slots = 1 if has_end and level.policy.max_in_flight else 0
         kind = QueueKind(charges.exempt, is_nested) if charges.exempt or is_nested else _USUAL_KIND
         if number == 0:
             stages.append(Stage(table, key, kind, 0, charges.costs, slots))
-        if number or level.home.callers.has_children:
+        if number or level.callers.has_children:
             # A turn weighs the time that its cost takes to come back, under the tightest rule.
             times = (amount * rate.window / rate.count for _, rate, _, amount in charges.items)
             weight = max(times, default=charges.costs[REQUESTS]) or 1.0

@@ -6,44 +6,42 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import lru_cache
+from importlib import import_module
 from operator import itemgetter
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charge, Charges, rate_for, rates_of
-from .._model.checks import MAX_COUNT, REQUESTS, Cost, check_callback, check_text, costs_of, whole
+from .._model.checks import MAX_COUNT, REQUESTS, Cost, costs_of
 from .._model.errors import LimiterRuleInvalidError
+from .._model.feedback import Reader
 from .._model.rule import Rule, Rules, as_rules
 from .._system.process import preload
 from ..stores.settings import OVERRIDE_FIELD, Setting, override_field
+from .config import LimiterConfig
 
 if TYPE_CHECKING:
     from .._learning.calls import Learning
 
-Tiers = Mapping[str, Rules]
-TierOf = Callable[[Any], str]
-RulesOf = Callable[[Any], Rules]
-
 _MOST_CACHED = 256
 
 
-class Tier:
+class RuleSet:
     """Rules that apply together. `by_cost` caches the charges of each int cost.
 
     `rates` has those of the `rules`, and then any that only count. `ends` says when each rule of an
     override does, by the id of its rate.
     """
 
-    def __init__(self, rules: tuple[Rule, ...], name: str | None = None) -> None:
-        self.name = name
-        self.rules = rules
-        self.rates = [(rule, *rates_of(rule)) for rule in rules]
+    def __init__(self, rules: Rules = ()) -> None:
+        self.rules = as_rules(rules, "rules") if rules else ()
+        self.rates = [(rule, *rates_of(rule)) for rule in self.rules]
         self.by_cost: dict[int, Charges] = {}
         self.ends: dict[str, int] = {}
         self.own = self  # as it is with no override
         owners: dict[str, Rule] = {}
         for rule, main, burst in self.rates:
-            for rate in (main, burst) if burst else (main,):
+            for rate in filter(None, (main, burst)):
                 if rate.id in owners:
                     raise LimiterRuleInvalidError(
                         f"{owners[rate.id]!r} and {rule!r} count the same unit over the same "
@@ -51,125 +49,97 @@ class Tier:
                     )
                 owners[rate.id] = rule
 
-    def under(self, overrides: tuple[tuple[str, Setting], ...]) -> Tier:
+    def under(self, overrides: tuple[tuple[str, Setting], ...]) -> RuleSet:
         """Return it with the rules of overrides, each of which has an owner's name."""
-        tier = Tier((), self.name)
+        joined = RuleSet()
         for owner, override in overrides:
             for rule in override.rules:
-                tier.rates.append((rule, *(rates := rates_of(rule, owner))))
-                tier.ends[rates[0].id] = override.until
-        tier.own, tier.rules = self, tuple(rule for rule, _, _ in tier.rates)
+                main, burst = rates_of(rule, owner)
+                joined.rates.append((rule, main, burst))
+                joined.ends[main.id] = override.until
+        joined.own, joined.rules = self, tuple(rule for rule, _, _ in joined.rates)
         if any(override.replaces for _, override in overrides):
             for rule, main, _ in self.rates:
-                tier.rates.append((rule, rate_for(main.id, main.count, MAX_COUNT), None))
+                joined.rates.append((rule, rate_for(main.id, main.count, MAX_COUNT), None))
         else:
-            tier.rules, tier.rates = tier.rules + self.rules, tier.rates + self.rates
-        return tier
+            joined.rules, joined.rates = joined.rules + self.rules, joined.rates + self.rates
+        return joined
 
 
 class Policy:
-    """Everything that decides whether a call may pass one limiter. Replaced whole, never changed.
+    """A config and any overrides, worked out for calls. It is replaced whole, and never changed.
 
-    `age` gives the microseconds since `set_rules` made it.
+    `age` gives the microseconds since it replaced another.
     """
 
-    overrides: Mapping[str, Setting] = {}  # by their fields in the record
-    _tier_under: Callable[[Tier, tuple[tuple[str, Setting], ...]], Tier]
+    overrides: Mapping[str, Setting] = {}  # by their fields in the settings
+    _under: Callable[[RuleSet, tuple[tuple[str, Setting], ...]], RuleSet]
 
-    def __init__(
-        self,
-        rules: Rules | None = None,
-        tiers: Tiers | None = None,
-        tier_of: TierOf | None = None,
-        rules_of: RulesOf | None = None,
-        max_in_flight: int | None = None,
-        learning: Learning | None = None,
-        age: Callable[[], int] | None = None,
-    ) -> None:
-        sources = {"rules": rules, "tiers": tiers, "rules_of": rules_of}
-        given = [name for name, value in sources.items() if value is not None]
-        if len(given) > 1:
-            raise LimiterRuleInvalidError(
-                f"both {given[0]} and {given[1]} were given: pass one of them"
-            )
-        for what, callback in (("tier_of", tier_of), ("rules_of", rules_of)):
-            if callback is not None:
-                check_callback(callback, what)
-        if rules_of:
-            preload("throttle._model.rule_text", "throttle._model.calendar")
-        self.tier_of = tier_of
-        self.rules_of = rules_of
-        self.learning = learning
-        self.max_in_flight = 0 if max_in_flight is None else whole(max_in_flight, "max_in_flight")
-        self.untiered = Tier(() if rules is None else as_rules(rules, "rules"))
-        self.tiers = {} if tiers is None else _as_tiers(tiers)
-        self.rules = sum((tier.rules for tier in self.tiers.values()), self.untiered.rules)
+    def __init__(self, config: LimiterConfig, age: Callable[[], int] | None = None) -> None:
+        self.config = config
+        self.learning = _learning_for(config.learn)
+        self.max_in_flight = int(config.max_in_flight or 0)
+        self.default = RuleSet(config.rules or ())
+        self.tiers = {name: RuleSet(rules) for name, rules in (config.tiers or {}).items()}
+        self.rules = sum((tier.rules for tier in self.tiers.values()), self.default.rules)
         self.units = dict.fromkeys([REQUESTS, *(rule.unit for rule in self.rules)])
-        self.takes_any_unit = bool(learning or rules_of)
+        self.takes_any_unit = bool(config.learn or config.rules_of)
         self.units_given: dict[str, None] = {}  # by calls, where it takes any
-        self.is_empty = not (given or max_in_flight or learning)
         # Only a bucket cares when its rule changed, so only then is a clock read for it.
         self._age = age if any(rule.algorithm == "token_bucket" for rule in self.rules) else None
-        self._tier_with = lru_cache(_MOST_CACHED)(Tier) if rules_of else Tier
-
-    def replacing(self, rules: Rules | None, tiers: Tiers | None, age: Callable[[], int]) -> Policy:
-        """Return this policy with other rules or tiers."""
-        slots = self.max_in_flight or None
-        policy = Policy(rules, tiers, self.tier_of, self.rules_of, slots, self.learning, age)
-        policy.units_given = self.units_given
-        return policy
+        if config.rules_of:
+            preload("throttle._model.rule_text", "throttle._model.calendar")
+            self._rule_set_of = lru_cache(_MOST_CACHED)(RuleSet)
 
     def overridden(self, overrides: Mapping[str, Setting], age: Callable[[], int]) -> Policy:
         """Return this policy under overrides."""
         policy = copy(self)
         policy.overrides, policy._age = overrides, age
-        policy._tier_under = lru_cache(_MOST_CACHED)(Tier.under)
+        policy._under = lru_cache(_MOST_CACHED)(RuleSet.under)
         if general := overrides.get(OVERRIDE_FIELD):
             policy.rules = general.rules + (() if general.replaces else self.rules)
         units = (rule.unit for override in overrides.values() for rule in override.rules)
         policy.units = self.units | dict.fromkeys(units)
         return policy
 
-    def tier_for(self, key: Hashable, name: str | None) -> Tier:
+    def rules_for(self, key: Hashable, tier: str | None) -> RuleSet:
         """Choose a call's rules. This may run the user's query, so a call does it once."""
-        return self.with_overrides(self._own_tier_for(key, name), key)
-
-    def with_overrides(self, tier: Tier, key: Hashable) -> Tier:
-        """Return a tier under the overrides that hold for a key."""
+        own = self._own_rules_for(key, tier)
         if not (overrides := self.overrides):
-            return tier
+            return own
         found = [(" override", overrides.get(OVERRIDE_FIELD))]
         if len(overrides) > (OVERRIDE_FIELD in overrides):
             with suppress(TypeError):  # A key that has no digest has no override.
                 found.append((" key override", overrides.get(override_field(key))))
-        held = tuple((owner, override) for owner, override in found if override)
-        return self._tier_under(tier, held) if held else tier
+        in_force = tuple((owner, override) for owner, override in found if override)
+        return self._under(own, in_force) if in_force else own
 
-    def _own_tier_for(self, key: Hashable, name: str | None) -> Tier:
+    def _own_rules_for(self, key: Hashable, tier: str | None) -> RuleSet:
+        config = self.config
         if self.tiers:
-            if name is None and self.tier_of is not None:
-                name = self.tier_of(key)
-            if isinstance(name, str) and name in self.tiers:
-                return self.tiers[name]
-            shown = "the key itself" if name is not None and name == key else brief(name)
+            if tier is None and config.tier_of is not None:
+                tier = config.tier_of(key)
+            if isinstance(tier, str) and tier in self.tiers:
+                return self.tiers[tier]
+            shown = "the key itself" if tier is not None and tier == key else brief(tier)
             raise LimiterRuleInvalidError(
                 f"tier is {shown}: give one of {', '.join(map(repr, self.tiers))} "
                 "through tier= or tier_of="
             )
-        if name is not None:
+        if tier is not None:
             raise LimiterRuleInvalidError(
-                f"tier is {brief(name)}, but the limiter has no tiers: drop it, or pass tiers="
+                f"tier is {brief(tier)}, but the limiter has no tiers: drop it, or pass tiers="
             )
-        if self.rules_of is None:
-            return self.untiered
-        rules = self.rules_of(key)
+        if config.rules_of is None:
+            return self.default
+        rules = config.rules_of(key)
         if rules is not None and rules == key:
             rules = _without_showing(rules)
-        return self._tier_with(as_rules(rules, "what rules_of returned"))
+        return self._rule_set_of(as_rules(rules, "what rules_of returned"))
 
-    def resolve(self, tier: Tier, cost: Cost, query: bool = False) -> Charges:
-        """Work out a call's charges, in the units known here. A `query` may leave units out."""
-        if type(cost) is int and (known := tier.by_cost.get(cost)):
+    def charges_for(self, rule_set: RuleSet, cost: Cost, query: bool = False) -> Charges:
+        """Work out a call's charges, in known units. A `query` may leave units out."""
+        if type(cost) is int and (known := rule_set.by_cost.get(cost)):
             return known
         costs = {REQUESTS: 1, **costs_of(cost, "cost")}
         if not self.takes_any_unit:
@@ -177,18 +147,18 @@ class Policy:
         elif not query and len(self.units_given) < _MOST_CACHED:
             self.units_given |= dict.fromkeys(costs)
         is_complete, too_large = True, None
-        for rule, main, burst in tier.rates:
+        for rule, main, burst in rule_set.rates:
             room = max(main.size, burst.size) if burst else main.size
             if rule.unit not in costs:
                 is_complete = False
-                if not (query or main.id in tier.ends):
+                if not (query or main.id in rule_set.ends):
                     raise LimiterRuleInvalidError(
                         f"cost is {brief(cost)}, but {rule!r} counts {rule.unit!r}: "
                         f"pass cost={{{rule.unit!r}: ...}}"
                     )
-            elif costs[rule.unit] > room and main.id in tier.ends:
+            elif costs[rule.unit] > room and main.id in rule_set.ends:
                 too_large = max(
-                    too_large or (0, rule), (tier.ends[main.id], rule), key=itemgetter(0)
+                    too_large or (0, rule), (rule_set.ends[main.id], rule), key=itemgetter(0)
                 )
             elif costs[rule.unit] > room:
                 raise LimiterRuleInvalidError(
@@ -196,14 +166,15 @@ class Policy:
                     f"split the call into parts of at most {room}, or raise the limit"
                 )
         items = [
-            Charge(rule, main, burst, costs.get(rule.unit, 0)) for rule, main, burst in tier.rates
+            Charge(rule, main, burst, costs.get(rule.unit, 0))
+            for rule, main, burst in rule_set.rates
         ]
         charges = Charges(items, costs, self.learning is not None, self._age)
         charges.too_large = too_large
         if type(cost) is int and is_complete:
-            if len(tier.by_cost) >= _MOST_CACHED:
-                tier.by_cost.clear()
-            tier.by_cost[cost] = charges
+            if len(rule_set.by_cost) >= _MOST_CACHED:
+                rule_set.by_cost.clear()
+            rule_set.by_cost[cost] = charges
         return charges
 
 
@@ -216,11 +187,11 @@ def _without_showing(key: Any) -> Rules:
         ) from None
 
 
-def _as_tiers(tiers: Tiers) -> dict[str, Tier]:
-    if not isinstance(tiers, Mapping) or not tiers:
-        raise LimiterRuleInvalidError(
-            f"tiers is {tiers!r}: use a dict of rules, as in {{'free': Rule(10, 60)}}"
-        )
-    for name in tiers:
-        check_text(name, "a tier's name")
-    return {name: Tier(as_rules(rules, f"tier {name!r}"), name) for name, rules in tiers.items()}
+def _learning_for(learn: bool | Reader) -> Learning | None:
+    if not learn:
+        return None
+    from .._learning.calls import Learning  # Only those who learn pay to load it.
+
+    preload("throttle._learning.scopes")
+    http = import_module("throttle.http")  # by name, since the layers import no edge
+    return Learning(http.feedback if learn is True else learn)

@@ -27,9 +27,9 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
     """Return a key's standing at one limiter."""
     level = Level(core, key, 1, tier, query=True)
     (snapshot,) = await snapshots_of([level], 1, is_async)
-    usage, table = zip(level.tier.rules, snapshot.usage, strict=False), level.home.queues
+    usage, table = zip(level.rule_set.rules, snapshot.usage, strict=False), level.callers.queues
     key = level.key
-    waiting = scheduler.count(table, key) + [*level.home.callers.backing_off.values()].count(key)
+    waiting = scheduler.count(table, key) + [*level.callers.backing_off.values()].count(key)
     return Status(
         tuple(RuleStatus(rule, remaining, reset / SECOND) for rule, (remaining, reset) in usage),
         snapshot.in_flight,
@@ -37,7 +37,7 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
         snapshot.paused_for / SECOND,
         snapshot.learned,
         snapshot.rejection.reason if snapshot.rejection else scheduler.reason(table, key),
-        waiting + await level.home.backend.settings.waiting_elsewhere(key, is_async),
+        waiting + await level.backend.settings.waiting_elsewhere(key, is_async),
     )
 
 
@@ -47,17 +47,17 @@ async def time_for(calls: int, levels: list[Level], cost: Cost) -> float | None:
     snapshots, below = await snapshots_of(levels, cost), None
     paused_for = max(snapshot.paused_for for snapshot in snapshots)
     for level in levels:
-        calls += await level.home.backend.settings.waiting_elsewhere(level.key, False)
+        calls += await level.backend.settings.waiting_elsewhere(level.key, False)
         calls += (
             _turns_beside(below, level, calls)
             if below
-            else scheduler.count(level.home.queues, level.key)
+            else scheduler.count(level.callers.queues, level.key)
         )
         if level.charges.items:
             times.append(await time_under_rules(level, calls, cost, paused_for))
         if level.charges.learns:
             inspect = Inspect(Acquire(level.charges, learning=level.question()), calls)
-            backend = level.home.backend
+            backend = level.backend
             (found,) = await backend.execute([Command(backend, level.key, inspect)], False)
             times += [] if found.learned_wait is None else [found.learned_wait + paused_for]
         below = level
@@ -66,10 +66,10 @@ async def time_for(calls: int, levels: list[Level], cost: Cost) -> float | None:
 
 def _turns_beside(own: Level, parent: Level, calls: int) -> int:
     """Count the other calls that would pass a parent meanwhile, since keys take turns there."""
-    others = [scheduler.count(parent.home.queues, parent.key, own_only=True)]
+    others = [scheduler.count(parent.callers.queues, parent.key, own_only=True)]
     for child in parent.core.children():
         for key, count, _ in child.waiters():
-            is_own = child.home.queues is own.home.queues and key == own.key
+            is_own = child.callers.queues is own.callers.queues and key == own.key
             if not is_own and child.parent_key_of(key) == parent.key:
                 others.append(count)
     return sum(min(count, calls) for count in others)

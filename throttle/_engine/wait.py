@@ -46,7 +46,7 @@ class Wait:
 
     def __init__(self, call: Admission, max_wait: int | None) -> None:
         self.call = call
-        self.clock = call.clock_owner().home.clock
+        self.clock = call.clock_owner().backend.wait_clock
         self.began = self.clock.now()
         deadline, self.real_deadline = None, math.inf
         if max_wait is not None:
@@ -110,7 +110,7 @@ class Wait:
             watch_mixed_queues()
         if waiter.fates is not None:
             for level in self.call.levels:
-                level.home.backend.unwatch(level.key, waiter.sleeper)
+                level.backend.unwatch(level.key, waiter.sleeper)
 
     def _join(self, blocked_loop: object) -> None:
         scheduler.join(self.waiter, blocked_loop)
@@ -121,7 +121,7 @@ class Wait:
         stages = subqueue + stages_of(call.levels, call.options.has_end)
         waiter = Waiter(sleeper, stages, call.priority, call.order, deadline)
         if call.needs_io:
-            waiter.fates = [level.home.backend.fate_of(level.key) for level in call.levels]
+            waiter.fates = [level.backend.fate_of(level.key) for level in call.levels]
         return waiter
 
     def _learns(self) -> bool:
@@ -132,7 +132,7 @@ class Wait:
         if waiter.fates is None:
             return await call.ask([PASSING_BY] * len(call.levels), call.options.is_patient)
         for level in call.levels:  # Before asking, or a notification could come in between.
-            level.home.backend.watch(level.key, waiter.sleeper)
+            level.backend.watch(level.key, waiter.sleeper)
         positions = [Position(Role.JOINS, call.priority)] * len(call.levels)
         led, waited = scheduler.queues_led_by(waiter), self.clock.now() - self.began
         for at, stage in enumerate(waiter.stages):
@@ -190,9 +190,9 @@ class Wait:
         at = self.call.levels[level]
         is_open = rejection.blocker == Blocker.RUNNING_CALLS or rejection.is_advisory
         awaits_replies = at.charges.learns and is_open
-        if awaits_replies or at.key in at.home.callers.estimates:
+        if awaits_replies or at.key in at.callers.estimates:
             return now
-        return now + min(rejection.wait, at.home.backend.settings.override_ends_in())
+        return now + min(rejection.wait, at.backend.settings.override_ends_in())
 
     def _is_hopeless(self, rejection: Rejection | None, due: int | None, now: int) -> bool:
         deadline = self.waiter.deadline
@@ -209,7 +209,7 @@ class Wait:
         """Say whether every slot of a level belongs to a call that this wait would hold up."""
         is_left_open = False
         for level in self.call.levels:
-            uses, slots = level.home.callers.used_by_tasks, level.policy.max_in_flight
+            uses, slots = level.callers.used_by_tasks, level.policy.max_in_flight
             if slots and not level.slot:
                 stuck = slots_stuck_behind(uses, level.key, self.call.is_async)
                 if stuck >= slots:
@@ -257,7 +257,7 @@ class Wait:
         if due > now and self._is_too_long_for_vendor(rejection):
             return False
         left = math.inf if waiter.deadline is None else waiter.deadline - now
-        left = min(left, level.home.backend.settings.override_ends_in())
+        left = min(left, level.backend.settings.override_ends_in())
         wait = int(min(rejection.wait or rejection.recheck, left))
         if rejection.recheck and not rejection.blocker:  # A probe may go by then.
             wait = min(wait, rejection.recheck)
@@ -269,7 +269,7 @@ class Wait:
             return True
         self._log(rejection, now)
         if rejection.blocker:
-            level.home.backend.watch(level.key, sleeper, closely=True)
+            level.backend.watch(level.key, sleeper, closely=True)
 
         needs_time, is_exact = rejection.blocker != Blocker.SLOT, not rejection.blocker
         began, path = now, waiter.path[:]
@@ -302,11 +302,7 @@ class Wait:
         if rejection.blocker:
             return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
         level = call.levels[call.stopped_at]
-        if (
-            level.home.backend.needs_io
-            and not level.acquire
-            and not level.held_back(call.cost, True)
-        ):
+        if level.backend.needs_io and not level.acquire and not level.held_back(call.cost, True):
             return min(nap, _UNNOTIFIED_NAP)
         # Spread out, so that keys which began to wait together do not all ask together.
         return min(nap, _LONGEST_NAP * (0.5 + zlib.crc32(b"%d" % call.id) / 2**32))
@@ -334,13 +330,17 @@ class Wait:
 
 async def back_off(call: Admission, length: int) -> None:
     """Have a refused call sleep by itself, outside every queue, unless it is told to stop."""
-    clock, own, sleeper = call.clock_owner().home.clock, call.levels[0], new_sleeper(call.is_async)
-    if length > _VERY_LONG_WAIT * SECOND and own.key not in own.home.callers.backing_off.values():
+    clock, own, sleeper = (
+        call.clock_owner().backend.wait_clock,
+        call.levels[0],
+        new_sleeper(call.is_async),
+    )
+    if length > _VERY_LONG_WAIT * SECOND and own.key not in own.callers.backing_off.values():
         what = f"{length / SECOND:.1f} s"
         log.warning("limiter %r: waiting %s: %s", own.core.name, what, causes.ASKED_BY_VENDOR)
     try:
         for level in call.levels:
-            level.home.callers.backing_off[sleeper] = level.key
+            level.callers.backing_off[sleeper] = level.key
         now = clock.now()
         until = now + length
         while now < until and not sleeper.woken:
@@ -350,11 +350,11 @@ async def back_off(call: Admission, length: int) -> None:
             now = await clock.sleep(sleeper, now, (until - now) / SECOND, True)
     finally:
         for level in call.levels:
-            level.home.callers.backing_off.pop(sleeper, None)
+            level.callers.backing_off.pop(sleeper, None)
 
 
 def _check_clock(call: Admission, now: int, wait: int) -> None:
-    if call.clock_owner().home.clock.is_stopped(now, call.is_async):
+    if call.clock_owner().backend.wait_clock.is_stopped(now, call.is_async):
         raise ThrottleError(
             f"limiter {call.levels[call.stopped_at].core.name!r} must wait {wait / SECOND} s, but "
             "the clock is frozen and nobody moves it: use throttle.testing.frozen_time, or move "

@@ -13,7 +13,7 @@ from reprlib import repr as brief
 from typing import Any, NamedTuple, Self, cast
 
 from .._api.limiter import RateLimiter, core_of
-from .._engine.policy import Tier
+from .._engine.policy import RuleSet
 from .._model.causes import plain_token
 from .._model.charges import Charges, Rate
 from .._model.checks import MAX_COUNT, MAX_DURATION, REQUESTS, SECOND, duration
@@ -153,7 +153,7 @@ class Fleet:
         """Do as `RateLimiter.override`. Return the limits that it lifts."""
         fields = self._fields_of(name)
         units = _options_in(fields)["units"] or [REQUESTS]
-        for rule in Tier(tuple(rules)).rules:
+        for rule in RuleSet(tuple(rules)).rules:
             if rule.unit not in units:
                 raise LimiterRuleInvalidError(
                     f"calls of {name!r} count {', '.join(units)}, so a rule on {rule.unit!r} would "

@@ -107,12 +107,7 @@ class Limits:
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
         self._route: Any = route
-        checks: Sequence[Any] = (
-            core.home.check_key,
-            core.check_cost,
-            priority_of,
-            features_of_route,
-        )
+        checks: Sequence[Any] = (core.check_key, core.check_cost, priority_of, features_of_route)
         for check, (what, value) in zip(
             checks, (*self._selectors.items(), ("route", route)), strict=True
         ):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from .._model.charges import Charges
 from .._model.keys import check_hashable
 from .._model.operations import Grant, Operation, Result
-from .._system.clock import ClockLike
+from .._system.clock import ClockLike, WaitClock
 from .._system.sleepers import Sleeper
 from .settings import Settings
 
@@ -35,7 +35,9 @@ class Command(NamedTuple):
 class Backend(ABC):
     """One limiter's accounts in a store."""
 
-    clock: ClockLike | None  # what waits are timed by; None is the default clock
+    identity: Hashable  # the same for backends that have the same accounts
+    clock: ClockLike | None  # None is the default clock
+    wait_clock: WaitClock  # which reads that
     settings: Settings
     needs_io = False
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from reprlib import repr as brief
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -13,7 +13,7 @@ from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import digest_of
 from .._model.operations import Fields, Rejection
 from .._model.rule import Rule, rules_from_json, rules_to_json
-from .._system.clock import ClockLike, wait_clock_of
+from .._system.clock import WaitClock
 
 # The fields of a record, and the last of a key's account. They are part of the stored formats.
 OVERRIDE_FIELD, PAUSE_FIELD, LIMITER_FIELD, PROCESS_FIELD, LABEL_FIELD = (
@@ -105,10 +105,9 @@ class Settings:
     admitted = rejected = 0  # calls of this process, where a shell can ask
     _first_end = _overrides_end = 0
     _followers: WeakSet[Follower] | None = None
-    _read_clock: Callable[[], int] | None = None
 
-    def __init__(self, clock: ClockLike | None) -> None:
-        self._clock = clock
+    def __init__(self, clock: WaitClock) -> None:
+        self.now = clock.now
 
     def add(self, follower: Follower) -> None:
         """Have `follower` hear of changes, for as long as it lives."""
@@ -152,10 +151,6 @@ class Settings:
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
         """Count the calls that other processes have waiting for a key."""
         return 0
-
-    def now(self) -> int:
-        self._read_clock = self._read_clock or wait_clock_of(self._clock).now
-        return self._read_clock()
 
     def followers(self) -> list[Follower]:
         return list(self._followers or ())

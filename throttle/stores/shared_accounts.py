@@ -23,7 +23,7 @@ from .._model.operations import (
     Reset,
     Result,
 )
-from .._system.clock import ClockLike, reader_of, real_seconds
+from .._system.clock import ClockLike, reader_of, real_seconds, wait_clock_of
 from .._system.sleepers import Sleeper, run_to_end
 from .base import NEEDS_IO, Backend, Command, OnFailure, OnStoreError
 from .batcher import Batcher
@@ -53,6 +53,8 @@ class SharedBackend(Backend):
         on_failure: OnFailure,
     ) -> None:
         self.clock = default_clock if clock is None else clock
+        self.wait_clock = wait_clock_of(self.clock)
+        self.identity = connection, name
         self._connection = connection
         self._name = name
         self._read_clock = None if clock is None else _bounded_reader_of(clock)
@@ -60,7 +62,7 @@ class SharedBackend(Backend):
         self._on_failure = on_failure
         self._fallback = MemoryBackend(clock) if mode == "local" else Unlimited(None)
         address = Address(settings_id(connection, name), name, self._read_clock)
-        settings = SharedSettings(connection, address, self.clock)
+        settings = SharedSettings(connection, address, self.wait_clock)
         self.settings = self._shared_settings = connection.settings_by_name.setdefault(
             (name, id(clock)), settings
         )

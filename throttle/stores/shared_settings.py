@@ -14,7 +14,7 @@ from .._model.checks import DAY, MAX_DURATION, SECOND
 from .._model.events import log
 from .._model.keys import digest_of
 from .._model.operations import Field, Fields, SetFields
-from .._system.clock import ClockLike, real_seconds
+from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
 from .._system.sleepers import new_sleeper, run_to_end
 from .connection import Connection
@@ -49,7 +49,7 @@ def processes_in(fields: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
 class SharedSettings(Settings):
     """This process's copy. A failure to read or write it fails no call."""
 
-    def __init__(self, connection: Connection, address: Address, clock: ClockLike | None) -> None:
+    def __init__(self, connection: Connection, address: Address, clock: WaitClock) -> None:
         super().__init__(clock)
         self.current_until = -math.inf  # in real seconds. Until then, a call need do nothing here.
         self._connection = connection

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
+from functools import partial
 
-from .._engine.core import moved
+from .._engine.core import Core, moved
 from .._model.checks import SECOND, Duration, instant
-from .._system.clock import MovableClock, wall_micros
-from ._sandbox import Sandbox, unlimited_home
+from .._system.clock import ClockLike, MovableClock, wall_micros
+from ..stores.base import Backend, Store
+from ..stores.memory.accounts import MemoryStore, Unlimited
 from ._simulated import FrozenTime, SimulatedTime
 
 __all__ = ["FixedClock", "frozen_time", "no_limits"]
@@ -50,12 +52,20 @@ def frozen_time(start: str | date | None = None) -> Iterator[FrozenTime]:
     # Unless its timer is left alone, pytest reports simulated time as tests' durations.
     with freeze_time(start, real_asyncio=True, ignore=["_pytest.timing"]) as freezer:
         clock = FrozenTime(freezer, wall_micros())
-        with moved(Sandbox(clock).home_for):
+        with moved(partial(_sandboxed, clock, {})):
             yield clock
 
 
 @contextmanager
 def no_limits() -> Iterator[None]:
     """Let every call pass at once, in every thread, and count none. Bad input still fails."""
-    with moved(lambda core: unlimited_home(core)):  # a new function, so that blocks can nest
+    with moved(lambda core: Unlimited(None)):  # a new function, so that blocks can nest
         yield
+
+
+def _sandboxed(clock: ClockLike, fakes: dict[Store, MemoryStore], core: Core) -> Backend | None:
+    """Return an empty backend on `clock`. Limiters that share a store share its fake."""
+    if core.config.clock is not None:
+        return None
+    store = core.config.given_store
+    return core.open_backend(store and fakes.setdefault(store, MemoryStore()), clock)

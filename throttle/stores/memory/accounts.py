@@ -17,7 +17,7 @@ from ..._model.checks import SECOND
 from ..._model.errors import LimiterRuleInvalidError
 from ..._model.keys import check_hashable
 from ..._model.operations import PAID, Acquire, Inspect, Operation, Rejection, Reset, Result
-from ..._system.clock import ClockLike, Timeline, uptime_ns
+from ..._system.clock import ClockLike, Timeline, uptime_ns, wait_clock_of
 from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
 from ..base import Backend, Command, OnFailure, OnStoreError, Store
@@ -90,8 +90,9 @@ class MemoryBackend(Backend, Guarded):
 
     def __init__(self, clock: ClockLike | None) -> None:
         Guarded.__init__(self, borrowed=True)
-        self.clock = clock
-        self.settings = Settings(clock)
+        self.identity = object()
+        self.clock, self.wait_clock = clock, wait_clock_of(clock)
+        self.settings = Settings(self.wait_clock)
         self._timeline = Timeline(clock)
         self._environment = _MemoryEnvironment(self._timeline)
         self._entries: Generations[Kept] = Generations()
