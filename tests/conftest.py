@@ -22,7 +22,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
-# An outbox goes on trying a server that its test has killed, and redis-py logs each try.
+# A batcher goes on trying a server that its test has killed, and redis-py logs each try.
 logging.getLogger("redis").setLevel(logging.CRITICAL)
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 

@@ -14,7 +14,7 @@ from relay import Relay
 from servers import RedisServer, free_port
 from support import in_thread, passes, passes_async, processes, remaining, until, wait_until
 from throttle import RateLimiter, RateLimitExceeded, Registry, StoreUnavailable, rate_limited
-from throttle.stores import RedisStore, letters
+from throttle.stores import RedisStore, requests
 
 LEASES = itertools.count(600)  # Equal stores would remember an earlier test's outage.
 
@@ -279,7 +279,7 @@ def test_a_caller_hears_of_an_outage_however_much_is_owed(own_server, name):
 
 
 @pytest.mark.slow
-def test_the_outbox_is_bounded(own_redis, caplog):
+def test_the_retry_queue_is_bounded(own_redis, caplog):
     limiter = limiter_on(own_redis, "allow")
     own_redis.crash()
     for key in range(20_100):
@@ -302,12 +302,12 @@ def test_after_a_failover_it_leaves_the_old_primary(own_redis, tmp_path, name):
 def test_a_refund_that_the_store_may_have_forgotten_is_not_sent_again(own_redis, name, monkeypatch):
     with Relay(own_redis.port) as relay:
         limiter = RateLimiter(100, 3600, name=name, store=own_redis.store(relay.port, timeout=0.3))
-        monkeypatch.setattr(letters, "MEMORY", 0)
+        monkeypatch.setattr(requests, "MEMORY", 0)
         with limiter.permit(cost=50) as permit:
             relay.swallows = 10**6
             permit.settle(10)
             relay.swallows = 0
-        time.sleep(1.5)  # for the outbox to try again
+        time.sleep(1.5)  # for the batcher to try again
         assert remaining(limiter) == [50]
 
 

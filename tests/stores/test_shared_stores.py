@@ -284,14 +284,14 @@ def test_a_connection_that_a_thread_opens_after_its_store_has_gone_is_closed(sha
     code = """
         import gc, sys
         from throttle import RateLimiter
-        from throttle.stores.shared import _links
+        from throttle.stores.shared import _connections
 
         limiter = RateLimiter(1, 60, name="late", store=sys.argv[1])
-        (driver,) = (link.driver for link in _links.values())
+        (driver,) = (each.driver for each in _connections.values())
         del limiter
         gc.collect()
-        assert not _links
-        driver.collect_alerts()  # as a watcher may, that was just about to look
+        assert not _connections
+        driver.collect_notifications()  # as a watcher may, that was just about to look
         cycle = [driver]
         cycle.append(cycle)
         del driver, cycle

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from copy import copy
 from typing import Any, TypeVar, cast
 
 from .._engine.config import OWN_MEMORY, Label, RulesOf, TierOf, Tiers
-from .._engine.options import CallOptions, Mode
+from .._engine.options import CallOptions, Mode, call_options
 from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
@@ -104,7 +103,7 @@ def rate_limited(
             f"@rate_limited on {label_of(max_requests)} lacks its parentheses: "
             "write @rate_limited(10, 60) for 10 calls in 60 seconds"
         )
-    call_options = CallOptions(mode, max_wait, hold, actual_cost, pause_on, retries)
+    behaviour = call_options(mode, max_wait, hold, actual_cost, pause_on, retries)
     home = default_registry if registry is None else registry
     if not isinstance(home, Registry):
         raise LimiterRuleInvalidError(f"registry is {registry!r}: use a throttle.Registry()")
@@ -150,14 +149,14 @@ def rate_limited(
             "route= is for a limiter that learns: pass learn=True, or use key="
         )
     if model is not None:
-        _check_fit(model, call_options, fixed_cost, has_tier=tier is not None)
+        _check_fit(model, behaviour, fixed_cost, has_tier=tier is not None)
 
     def prepare(function: Function) -> tuple[Wrapper, CallFactory]:
         label = label_of(function)
         parameters, kind = Parameters(function, label), kind_of(function, is_async)
         factory = CallFactory(
             label,
-            copy(call_options),
+            behaviour._replace(),
             (lambda *call: None) if key is None else parameters.compile(key, "key"),
             parameters.position_of(key),
             parameters.compile(cost, "cost") if fixed_cost is None else fixed_cost,
@@ -256,7 +255,7 @@ def _checked_cost(cost: object) -> Cost:
 
 
 def _check_fit(
-    limiter: RateLimiter, call_options: CallOptions, cost: Cost | None, has_tier: bool
+    limiter: RateLimiter, options: CallOptions, cost: Cost | None, has_tier: bool
 ) -> None:
     """Refuse now what would fail at every call."""
     core = core_of(limiter)
@@ -265,6 +264,6 @@ def _check_fit(
         raise LimiterRuleInvalidError("tier= was given without tiers: drop it, or pass tiers=")
     if policy.tiers and not has_tier and policy.config.tier_of is None:
         raise LimiterRuleInvalidError("nothing chooses among the tiers: pass tier= or tier_of=")
-    check_retries(call_options, core)
+    check_retries(options, core)
     if cost is not None:
         core.check_cost(cost)

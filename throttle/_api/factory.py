@@ -28,12 +28,6 @@ class CallFactory:
     call needs more. `key_position` is where the key is in a plain function's args, if it is one.
     """
 
-    __slots__ = (
-        *("label", "options", "limiter", "core", "find_limiter", "key", "key_position"),
-        *("plain_cost", "_cost", "_tier", "_priority", "_route", "_selects", "_is_plain"),
-        "_is_keyless",
-    )
-
     def __init__(
         self,
         label: str,
@@ -73,8 +67,11 @@ class CallFactory:
 
     def stack_on(self, inner: CallFactory) -> None:
         """Count calls from when `inner` lets the body start, if they may wait at or below it."""
-        if inner.options.blocks or inner.options.inner:
-            self.options.stack_on(inner.options)
+        if inner.options.mode == "block" or inner.options.inner:
+            if not inner.options.is_inner:
+                inner.options = inner.options._replace(is_inner=True)
+            if self.options.inner is not inner.options:
+                self.options = self.options._replace(inner=inner.options)
             self.plain_cost = inner.plain_cost = _NOT_PLAIN
             self._is_plain = inner._is_plain = False
 
@@ -101,7 +98,7 @@ class CallFactory:
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
-        if answer and type(answer) is Rejection and not self.options.blocks:
+        if answer and type(answer) is Rejection and self.options.mode == "raise":
             raise exceeded(answer, key, core.name)
         if not self._selects:
             cost = self._cost

@@ -8,15 +8,14 @@ from functools import partial
 from reprlib import repr as brief
 from typing import Any, Self
 
-from .._engine.admission import Admission
 from .._engine.call import Call
 from .._engine.config import Label, LimiterConfig, RulesOf, TierOf, Tiers, rules_from
 from .._engine.core import Core
 from .._engine.level import Level, levels_of
 from .._engine.line import scheduler
-from .._engine.options import AT_ONCE, QUERY, CallOptions, Mode
+from .._engine.options import NO_END, Mode, call_options
 from .._engine.policy import RuleSet
-from .._engine.queries import snapshots_of, status_of, time_for
+from .._engine.queries import preview, snapshots_of, status_of, time_for
 from .._model import checks
 from .._model.checks import (
     MAX_COUNT,
@@ -185,8 +184,9 @@ class RateLimiter:
         route: Hashable = None,
     ) -> Permit:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
-        options = CallOptions(mode, max_wait, hold)
-        options.refundable, options.is_estimate = True, cost != 1
+        options = call_options(mode, max_wait, hold)._replace(
+            refundable=True, is_estimate=cost != 1
+        )
         levels = levels_of(self._core, key, cost, tier, route=route)
         return Permit(levels, cost, priority_of(priority), options)
 
@@ -207,8 +207,8 @@ class RateLimiter:
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
     ) -> float:
         """Return the seconds until `request` would pass, or 0.0. Spends nothing."""
-        query = Admission(levels_of(self._core, key, cost, tier, query=True), cost, 0, QUERY)
-        rejection = run_to_end(query.preview())
+        levels = levels_of(self._core, key, cost, tier, query=True)
+        rejection = run_to_end(preview(levels, cost, is_async=False))
         return rejection.retry_after if rejection else 0.0
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
@@ -340,15 +340,12 @@ class RateLimiter:
     async def _request(
         self, key: Hashable, cost: Cost, tier: str | None, priority: int, is_async: bool
     ) -> Decision:
-        call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), AT_ONCE)
+        call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), NO_END)
         call.is_async = is_async
-        try:
-            rejection = None if call.starts_at_once() else await call.wait_to_start(raises=False)
-        except BaseException:
-            call.abandon()
-            raise
+        with call:
+            rejection = await call.try_acquire()
         if rejection:
-            name = call.levels[call.blamed].core.name
+            name = call.levels[rejection.level].core.name
             return Rejected(rejection.retry_after, rejection.rule, name, rejection.reason)
         return _ALLOWED
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from .._engine.call import UNSEEN, Call, run_rest
+from .._engine.call import Call
 from .._engine.level import Level
 from .._engine.options import CallOptions
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
+from .._system.sleepers import run_to_end
 
 
 class _GuardedExit:
@@ -31,7 +32,7 @@ class _GuardedExit:
         leave = partial(self._function, permit)
         if permit._call is None:
             calls = permit._guarded = []
-            calls.append(weakref.ref(leave, lambda _: [call.abandon() for call in calls[1:]]))
+            calls.append(weakref.ref(leave, lambda _: [call.cancel() for call in calls[1:]]))
         return leave
 
 
@@ -64,51 +65,31 @@ class Permit:
         call.observe(outcome)
 
     def __enter__(self) -> Self:
-        call = self._begin()
-        try:
-            call.start()
+        with self._begin() as call:
+            run_to_end(call.acquire())
             call.bind_to(sys._getframe())
             self._is_granted = True
-        except BaseException:
-            call.abandon(may_wait=True)
-            raise
         return self
 
     async def __aenter__(self) -> Self:
-        call = self._begin()
-        call.is_async = True
-        try:
-            if not call.starts_at_once():
-                await call.wait_to_start()
+        with self._begin() as call:
+            call.is_async = True
+            await call.acquire()
             call.bind_to(sys._getframe())
             self._is_granted = True
-        except BaseException:
-            call.abandon()
-            raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
-        assert self._call is not None
-        try:
-            run_rest(self._call.leave(kind, UNSEEN if error is None else error))
-        except BaseException:
-            self._call.abandon()
-            raise
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._granted("leave") as call:
+            run_to_end(call.finish_block(error))
         self._guarded.clear()
 
     if not TYPE_CHECKING:
         __exit__ = _GuardedExit(__exit__)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, trace: object
-    ) -> None:
-        assert self._call is not None
-        try:
-            if work := self._call.leave(kind, UNSEEN if error is None else error):
-                await work
-        except BaseException:
-            self._call.abandon()
-            raise
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._granted("leave") as call:
+            await call.finish_block(error)
 
     def __repr__(self) -> str:
         granted = self._call is not None and self._is_granted

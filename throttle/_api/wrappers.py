@@ -11,7 +11,7 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
-from .._engine.call import Call, CallState, run_rest
+from .._engine.call import Call, CallState
 from .._model.operations import PAID, Ending
 from .._system.sleepers import run_to_end, running_loop
 from .factory import CallFactory
@@ -44,41 +44,41 @@ def run_call(
     call: Call, body: Function, args: Args, kwargs: Kwargs, goes_on: Container[type]
 ) -> Any:
     """Run `body` as a sync call, until it need not go again. Results in `goes_on` leave it open."""
-    try:
-        if not call.starts_at_once():
-            run_to_end(call.wait_to_start())
+    with call:
+        run_to_end(call.acquire())
         while True:
             try:
                 result = body(*args, **kwargs)
             except Exception as error:
-                if not run_rest(call.end(Ending.FAILED, error)):
+                if not run_to_end(call.finish(Ending.FAILED, error)):
                     raise
             else:
-                if type(result) in goes_on or not run_rest(call.end(Ending.RETURNED, result)):
+                if type(result) in goes_on or not run_to_end(call.finish(Ending.RETURNED, result)):
                     return result
-    except BaseException:
-        call.abandon(may_wait=True)
-        raise
 
 
 async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs) -> Any:
     """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
     call.is_async = True
-    try:
-        if call.state == CallState.WAITING and not call.starts_at_once():
-            await call.wait_to_start()
+    with call:
+        await _start(call)
         while True:
             try:
                 result = await body(*args, **kwargs)
             except Exception as error:
-                if not ((rest := call.end(Ending.FAILED, error)) and await rest):
+                if not await call.finish(Ending.FAILED, error):
                     raise
             else:
-                if not ((rest := call.end(Ending.RETURNED, result)) and await rest):
+                if not await call.finish(Ending.RETURNED, result):
                     return result
-    except BaseException:
-        call.abandon()
-        raise
+
+
+async def _start(call: Call) -> None:
+    """Acquire a call, or resume one that a plain function has begun."""
+    if call.state is CallState.WAITING:
+        await call.acquire()
+    else:
+        call.set_active(True)
 
 
 def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper:
@@ -112,7 +112,7 @@ def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper
             return result
         call.set_active(False)
         rest = kind.finish(call, result, partial(wrapped, *args, **kwargs))
-        weakref.finalize(rest, call.abandon)  # in case it is never run
+        weakref.finalize(rest, call.cancel)  # in case it is never run
         return rest
 
     return wrapper
@@ -158,7 +158,6 @@ def _for_hidden_coroutine(factory: CallFactory) -> Wrapper:
 
 async def _finish_coroutine(call: Call, coroutine: Any, again: Function) -> Any:
     coroutines = [coroutine]
-    call.set_active(True)
     return await run_call_async(call, lambda: coroutines.pop() if coroutines else again(), (), {})
 
 
@@ -176,7 +175,7 @@ def _for_generator(factory: CallFactory) -> Wrapper:
 def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, Any, Any]:
     step, item, sent = inner.send, None, None
     try:
-        call.start() if call.state == CallState.WAITING else call.set_active(True)
+        run_to_end(_start(call))
         while True:
             try:
                 item = step(sent)
@@ -184,9 +183,8 @@ def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, An
                 is_done = isinstance(error, StopIteration)
                 value = error.value if isinstance(error, StopIteration) else None
                 result = item if value is None else value
-                if run_rest(
-                    call.end(*((Ending.RETURNED, result) if is_done else (Ending.FAILED, error)))
-                ):
+                ending = (Ending.RETURNED, result) if is_done else (Ending.FAILED, error)
+                if run_to_end(call.finish(*ending)):
                     inner = again()
                     step = inner.send
                     continue
@@ -205,7 +203,7 @@ def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, An
                 step, sent = inner.throw, error
             call.set_active(True)
     except BaseException as error:
-        run_rest(call.leave(type(error), error))
+        run_to_end(call.finish_block(error))
         raise
 
 
@@ -236,8 +234,8 @@ async def _run_async_generator(
     if not isinstance(call, Call):
         inner, call = again(), call()
     call.is_async, item = True, None
-    try:
-        await call.wait_to_start() if call.state == CallState.WAITING else call.set_active(True)
+    with call:
+        await _start(call)
         step = _first_step(inner)
         while True:
             try:
@@ -245,7 +243,7 @@ async def _run_async_generator(
             except Exception as error:
                 is_done = isinstance(error, StopAsyncIteration)
                 ending = (Ending.RETURNED, item) if is_done else (Ending.FAILED, error)
-                if (rest := call.end(*ending)) and await rest:
+                if await call.finish(*ending):
                     step = _first_step(inner := again())
                     continue
                 if is_done:
@@ -259,15 +257,11 @@ async def _run_async_generator(
                 call.set_active(True)
                 await inner.aclose()
                 # `aclose` is awaited, so the slot can be free by the time it returns.
-                if rest := call.end(Ending.FAILED):
-                    await rest
+                await call.finish(Ending.FAILED)
                 raise
             except BaseException as error:
                 step = inner.athrow(error)
             call.set_active(True)
-    except BaseException:
-        call.abandon()
-        raise
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:

@@ -1,130 +1,210 @@
-"""One call: admitted, corrected and finished."""
+"""The life of one call: acquired, finished, or else cancelled."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
+from operator import attrgetter
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 from weakref import ref
 
+from .._model import causes
 from .._model.checks import SECOND, Cost
-from .._model.errors import ThrottleError
+from .._model.errors import StoreUnavailable
 from .._model.events import Event, log
 from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
-    PAID,
+    PASSING_BY,
+    SKIPPING,
+    UNTIL_RENEWED,
+    Acquire,
     Ending,
+    Grant,
     Pause,
     Position,
     Rejection,
-    Release,
-    Released,
     Renew,
+    Result,
     Role,
+    undoing,
 )
 from .._model.results import RateLimitExceeded
 from .._system.locks import put_off_if_locked
 from .._system.process import process, raise_if_from_signal
 from .._system.sleepers import run_to_end
-from ..stores.base import NEEDS_IO, Command, in_groups
+from ..stores.base import Command, OnceSent, in_groups
 from . import outcomes
-from .admission import Admission, Asking
 from .core import Core
+from .level import Level, begin_reading_settings, clock_of, have_settings_changed
+from .options import CallOptions
+from .queries import longest_behind, look_at_queues, snapshots_of
 from .slots import SlotUse, enclosing_slot, generator_around
 from .wait import Wait, back_off
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short
 
-Rest = Coroutine[Any, Any, bool]  # what is left of an ending. It gives whether the call goes again.
-
-_latest_held: ContextVar[ref[Call] | None] = ContextVar("throttle_held", default=None)
+_latest_admitted: ContextVar[ref[Call] | None] = ContextVar("throttle_admitted", default=None)
 
 
 class CallState(Enum):
     """Where a call is in its life. docs/architecture.md lists the transitions."""
 
     WAITING = auto()
-    ADMITTED = auto()  # It is admitted, but a limiter stacked below has yet to let its body start.
+    ADMITTED = auto()  # but a limiter that is stacked below has yet to let its body start
     STARTED = auto()
     OVER = auto()
 
 
-class Call(Admission):
-    """Follow `start` with `end`, and call `abandon` if anything at all is raised meanwhile.
+class Call:
+    """Inside `with call:`, `acquire` it, run the body, and `finish` it until that says False.
 
-    One interrupt can strike only one of the two, so whatever the call had is always given back.
+    If anything at all is raised, leaving the block cancels it. One interrupt can strike only one of
+    `finish` and `cancel`, so whatever the call had is always given back. A sync call's coroutines
+    never suspend, and `run_to_end` runs them.
     """
 
+    # Most calls leave these as they are, and so need not set them.
+    is_async = False
     state = CallState.WAITING
     ending = Ending.RUNNING  # as the stores are told it
+    rejection: Rejection | None = None  # the latest, from the level with the longest wait
+    stopped_at = 0  # the lowest level that rejected it or failed, where it would wait
+    waited_for_vendor = 0
     # Given a refusal, it makes the call ready to go again, or says that it must not.
     prepare_repeat: Callable[[object], bool] | None = None
-    _vendor_refusal: Feedback | None = None
+    _refusal: Feedback | None = None
     _pause = _waited = _attempts = 0
     _told_until = 0  # the end of the wait that the vendor last asked of it
     _has_sent_later = False  # news that nobody waited for. Its end then waits, for that as well.
     _wait: Wait | None = None
     _outer: Call | None = None
 
-    def start(self) -> None:
-        """Get a sync call admitted, or raise."""
-        if not self.starts_at_once():
-            run_to_end(self.wait_to_start())
+    def __init__(
+        self, levels: list[Level], cost: Cost, priority: int, options: CallOptions
+    ) -> None:
+        self.levels = levels
+        self.cost = cost
+        self.priority = priority
+        self.options = options
+        self.id = self.order = self.arrival = process.next_id()  # Each attempt has a new id.
+        self.needs_io = levels[0].core.needs_io
 
-    def starts_at_once(self) -> bool:
-        """Admit the call if that takes no I/O and no waiting."""
-        level = self.levels[0]
-        core = level.core
-        if not core.is_simple or level.callers.queues or self.rejection or self.options.is_inner:
-            return False
-        if level.policy.max_in_flight and self.options.nests:
-            level.slot = enclosing_slot(level.callers.used_by_tasks, level.key)
-        if self.ask_at_once():
-            return False
-        self._enter()
-        if core.listeners.all:
-            self._tell_of(None, 0)
-        return True
+    def __enter__(self) -> Self:
+        return self
 
-    async def wait_to_start(self, raises: bool = True) -> Rejection | None:
-        """Get the call admitted, waiting if it may. Raise, or else return, why not."""
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.cancel(may_wait=kind is not GeneratorExit)  # which the collector throws anywhere
+
+    async def acquire(self) -> None:
+        """Get the call admitted, waiting if it may, or raise."""
+        if rejection := await self.try_acquire():
+            raise exceeded(rejection, self.levels[0].key, self.levels[rejection.level].core.name)
+
+    async def try_acquire(self) -> Rejection | None:
+        """Get the call admitted, waiting if it may, or return why not."""
         levels, options, waited = self.levels, self.options, 0
+        blocks = options.mode == "block"
         is_rejected = was_counted = self.rejection is not None  # by a shortcut
+        has_queues = False
         for level in levels:
             if level.policy.max_in_flight and options.nests and not level.slot:
                 level.slot = enclosing_slot(level.callers.used_by_tasks, level.key)
-            is_rejected = is_rejected or (options.blocks and level.key in level.callers.queues)
-        if not is_rejected:
-            is_rejected = (
-                await (self._ask_to_join() if options.blocks else self.pass_by()) is not None
-            )
-        if is_rejected and options.blocks:
-            self._wait = wait = Wait(
-                self, options.max_wait and max(0, options.max_wait - self._waited)
-            )
+            has_queues = has_queues or level.key in level.callers.queues
+        if has_queues and not (is_rejected or blocks):
+            is_rejected = await self.pass_by() is not None
+        elif not (is_rejected := is_rejected or has_queues):
+            role = Role.JOINS if blocks and self.needs_io else Role.PASSES_BY
+            position = Position(role, self.priority) if role or self.priority else PASSING_BY
+            is_rejected = await self.ask([position] * len(levels), options.is_patient) is not None
+        if is_rejected and blocks:
+            max_wait = options.max_wait and max(0, options.max_wait - self._waited)
+            self._wait = wait = Wait(self, max_wait)
             is_rejected = await wait.run() is not None
-            self._wait = None
+            self._wait, levels = None, self.levels
             if options.retries or levels[0].core.listeners.all:
                 self._waited += (waited := wait.clock.now() - wait.began)
         if is_rejected:
-            self.withdraw(levels)
-        elif options.is_inner:
-            await self._enter_below_others()
+            self._withdraw(levels)
         else:
-            self._enter()
+            outer = self._outer_call() if options.is_inner else None
+            self._take_up_grants()
+            if outer:
+                await self._start_outer_calls(outer)
         rejection = self.rejection if is_rejected else None
         if self.needs_io:
             for level in levels:
-                settings = level.backend.settings
-                settings.admitted += not is_rejected
-                settings.rejected += is_rejected - was_counted
+                level.backend.settings.admitted += not is_rejected
+                level.backend.settings.rejected += is_rejected - was_counted
         if levels[0].core.listeners.all:
             self._tell_of(rejection, waited)
-        if rejection and raises:
-            raise exceeded(rejection, levels[0].key, levels[self.blamed].core.name)
         return rejection
+
+    async def finish(
+        self, ending: Ending, outcome: object = UNSEEN, keeps_slot: bool = False
+    ) -> bool:
+        """End an attempt, or all of it but its slot. Say whether it is admitted to go again."""
+        options, levels = self.options, self.levels
+        # A call that an inner limiter never let start has no request on its way to hold for.
+        self.ending = Ending.RETURNED if self.state is CallState.ADMITTED else ending
+        if options.actual_cost and ending == Ending.RETURNED:
+            outcomes.read_cost(levels, options.actual_cost, outcome)
+        if options.pause_on and outcome is not UNSEEN:
+            self._pause = outcomes.read_pause(options.pause_on, outcome, levels[0].core.name)
+        for level in levels:
+            if level.clearance:
+                self._read_reply(outcome)
+                break
+        is_refused = self._refusal or (self._pause and options.pause_is_refusal)
+        goes_again = bool(is_refused and self._may_go_again(outcome))
+        ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
+        await self._report(ends, self.is_async)
+        return goes_again and await self._acquire_again()
+
+    async def finish_block(self, error: BaseException | None) -> None:
+        """End the call as a block ends: normally, or by an exception."""
+        if self.state is CallState.OVER:
+            return
+        if error is None:
+            await self.finish(Ending.RETURNED)
+        elif isinstance(error, Exception) and self.state is not CallState.WAITING:
+            await self.finish(Ending.FAILED, error)
+        else:
+            self.__exit__(type(error))
+
+    def cancel(self, may_wait: bool = False) -> None:
+        """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
+        if self.state is CallState.OVER:
+            return
+        for level in self.levels:
+            if level.slot:  # At once, or this thread's next call could share it while it is freed.
+                level.slot.is_active = False
+        if put_off_if_locked(self.cancel):
+            return
+        if self._wait:
+            self._wait.leave()
+        has_sent_nothing = self.state is CallState.ADMITTED
+        self.ending = self.ending or (Ending.RETURNED if has_sent_nothing else Ending.FAILED)
+        if self.state is CallState.WAITING:
+            self._withdraw(self.levels)
+        for level in self.levels:
+            if level.clearance and level.grant:
+                level.note_reply(None, self.arrival)
+        self._report_now(ends=True, may_wait=may_wait and self.state is not CallState.WAITING)
+
+    # While the body runs.
+
+    def settle(self, actual_cost: Cost) -> None:
+        """Correct the call's cost, without ending it."""
+        outcomes.correct(self.levels, actual_cost)
+        self._report_now(ends=False, may_wait=True)
+
+    def observe(self, outcome: object) -> None:
+        """Learn from a reply, without ending the call."""
+        self._read_reply(outcome)
+        self._report_now(ends=False, may_wait=True)
 
     def set_active(self, is_active: bool) -> None:
         """Note that the call's code resumes, or has left a generator or stream to its reader."""
@@ -140,81 +220,137 @@ class Call(Admission):
             if level.slot:
                 level.slot.generator = generator_around(frame)
 
-    def settle(self, actual_cost: Cost) -> None:
-        """Correct the call's cost, without ending it."""
-        outcomes.correct(self.levels, actual_cost)
-        self._report_now(ends=False, may_wait=True)
+    # Asking the stores.
 
-    def observe(self, outcome: object) -> None:
-        """Learn from a reply, without ending the call."""
-        self._read_reply(outcome)
-        self._report_now(ends=False, may_wait=True)
+    async def pass_by(self) -> Rejection | None:
+        """Ask as one who will not wait, and so must not overtake those who do."""
+        levels, is_async = self.levels, self.is_async
+        positions, queued = look_at_queues(levels, self.priority, self.options.has_end, is_async)
+        if not queued:
+            return await self.ask(positions, is_patient=False)
+        self.rejection = longest_behind(
+            queued, await snapshots_of(levels, self.cost, is_async, is_call=True)
+        )
+        return self.rejection
 
-    def end(
-        self, ending: Ending, outcome: object = UNSEEN, keeps_slot: bool = False
-    ) -> Rest | None:
-        """End an attempt, or all of it but its slot. The caller is to run what this returns."""
-        options, levels = self.options, self.levels
-        # A call that an inner limiter never let start has no request on its way to hold for.
-        self.ending = Ending.RETURNED if self.state == CallState.ADMITTED else ending
-        if options.actual_cost and ending == Ending.RETURNED:
-            outcomes.read_cost(levels, options.actual_cost, outcome)
-        if options.pause_on and outcome is not UNSEEN:
-            self._pause = outcomes.read_pause(options.pause_on, outcome, levels[0].core.name)
-        for level in levels:
-            if level.clearance:
-                self._read_reply(outcome)
-                break
-        is_refused = self._vendor_refusal or (self._pause and options.repeats_after_pause)
-        goes_again = bool(is_refused and self._may_go_again(outcome))
-        ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
-        commands = self._report(ends)
-        return self._deliver(commands, ends, goes_again) if commands or goes_again else None
-
-    def leave(self, kind: type[BaseException] | None, outcome: object = UNSEEN) -> Rest | None:
-        """End the call as a block ends: normally, or by an exception of `kind`. Return as `end`."""
-        if self.state == CallState.OVER:
+    async def ask(
+        self, positions: Sequence[Position], is_patient: bool, once_sent: OnceSent = None
+    ) -> Rejection | None:
+        """Be granted at every level or at none. Return the rejection of the lowest that says no."""
+        levels = self.levels
+        if (level := levels[0]).core.is_simple:
+            skips = level.slot or level.charges.exempt
+            acquire = self._acquire_at(level, PASSING_BY if skips else positions[0], is_patient)
+            result = level.backend.execute_now(level.key, acquire)
+            if not isinstance(result, Grant):
+                return self._note_rejections([result])
+            level.grant = result
             return None
-        if kind is None or (self.state != CallState.WAITING and issubclass(kind, Exception)):
-            return self.end(Ending.RETURNED if kind is None else Ending.FAILED, outcome)
-        # The collector may close a generator anywhere.
-        self.abandon(may_wait=kind is not GeneratorExit)
+        # Settings that are too old travel with the call, to save it a round trip.
+        version = begin_reading_settings(levels, is_call=True)
+        rejection = await self._ask_levels(positions, is_patient, once_sent, version is not None)
+        if version is not None and await have_settings_changed(levels, version, self.is_async):
+            self._withdraw(levels)
+            rejection = await self._ask_levels(positions, is_patient, None, False)
+        return rejection
+
+    async def _ask_levels(
+        self,
+        positions: Sequence[Position],
+        is_patient: bool,
+        once_sent: OnceSent,
+        may_withdraw: bool,
+    ) -> Rejection | None:
+        levels, has_settings, is_nested = self.levels, False, False
+        for level in levels:
+            has_settings = has_settings or bool(level.backend.settings.in_force)
+            is_nested = is_nested or level.slot is not None
+        if has_settings and any(held := [level.held_back(self.cost, False) for level in levels]):
+            self._withdraw(levels)
+            return self._note_rejections(held)
+        # What a task or an earlier store was granted may have to be given back, too.
+        may_withdraw = may_withdraw or (self.needs_io and (self.is_async or len(levels) > 1))
+        commands: list[Command[Result]] = []
+        for level, position in zip(levels, positions, strict=True):
+            own = SKIPPING if is_nested or level.charges.exempt else position
+            acquire = self._acquire_at(level, own, is_patient, may_withdraw)
+            commands.append(Command(level.backend, level.key, acquire))
+        results: list[Result] = []
+        for group in in_groups(commands):
+            first = len(results)
+            try:
+                results += await group[0].backend.execute(group, self.is_async, once_sent)
+            except StoreUnavailable:
+                self.stopped_at = first
+                for level in levels[first:]:
+                    level.acquire = None  # The batcher undoes these.
+                raise
+            if not isinstance(results[-1], Grant):
+                self._withdraw(levels[:first])
+                return self._note_rejections(results)
+            for level, grant in zip(levels[first:], results[first:], strict=False):
+                assert isinstance(grant, Grant)
+                level.grant, level.issuer = grant, level.backend.issuer_of(grant)
         return None
 
-    def abandon(self, may_wait: bool = False) -> None:
-        """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
-        if self.state == CallState.OVER:
-            return
-        for level in self.levels:
-            if level.slot:  # At once, or this thread's next call could share it while it is freed.
-                level.slot.is_active = False
-        if put_off_if_locked(self.abandon):
-            return
-        if self._wait:
-            self._wait.leave()
-        self.ending = self.ending or (
-            Ending.RETURNED if self.state == CallState.ADMITTED else Ending.FAILED
+    def _acquire_at(
+        self, level: Level, position: Position, is_patient: bool, may_withdraw: bool = False
+    ) -> Acquire:
+        """Return what asks `level` for the call, under the rules now in force."""
+        if level.policy is not level.core.policy:
+            level.follow_policy(self.cost)
+        options, charges = self.options, level.charges
+        hold = UNTIL_RENEWED if options.inner else options.hold
+        refundable = options.refundable or may_withdraw
+        slots, reports, question = 0, False, level.learning and level.question(options, is_patient)
+        if options.has_end:
+            slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
+        call_id = self.id if hold or slots or refundable or reports or position.role else 0
+        level.acquire = Acquire(
+            charges, call_id, hold, slots, refundable, position, question, level.subqueue
         )
-        if self.state == CallState.WAITING:
-            self.withdraw(self.levels)
-        for level in self.levels:
-            if level.clearance and level.grant:
-                level.note_reply(None, self.arrival)
-        self._report_now(True, may_wait and self.state != CallState.WAITING)
+        return level.acquire
 
-    def _ask_to_join(self) -> Asking:
-        position = Position(Role.JOINS if self.needs_io else Role.PASSES_BY, self.priority)
-        return self.ask([position] * len(self.levels), self.options.is_patient)
+    def _note_rejections(self, results: Sequence[Result]) -> Rejection:
+        rejections = []
+        for at, result in enumerate(results):
+            if isinstance(result, Rejection):
+                result.level = at
+                rejections.append(result)
+        self.stopped_at, self.rejection = (
+            rejections[0].level,
+            max(rejections, key=attrgetter("wait")),
+        )
+        for at, level in enumerate(self.levels):
+            joins = level.acquire and level.acquire.position.role in (Role.JOINS, Role.LEADS)
+            if not (joins and at == self.stopped_at and level.backend.needs_io):
+                level.acquire = None  # It is not in the remote queue there.
+        return rejections[0]
 
-    def _enter(self) -> None:
-        """Take up what the levels have granted."""
+    def _withdraw(self, levels: Sequence[Level]) -> None:
+        """Give back whatever `levels` may have granted, and leave their remote queues."""
+        commands = []
+        for level in levels:
+            acquire, grant, level.grant = level.acquire, level.grant, None
+            if acquire and acquire.call_id:
+                backend = level.issuer if grant else level.backend
+                commands.append(Command(backend, level.key, undoing(acquire, grant)))
+        for group in in_groups(commands):
+            group[0].backend.send_later(group)
+        for level in levels:
+            if level.acquire:
+                level.acquire = None
+                level.wake_queue(but=self.order)
+
+    # Starting.
+
+    def _take_up_grants(self) -> None:
         options = self.options
         for level in self.levels:
             acquire, grant = level.acquire, level.grant
             assert acquire and grant  # noqa: PT018
             if acquire.max_in_flight:
-                tasks = level.callers.used_by_tasks
-                level.slot = SlotUse(tasks, level.key, self.id, level.issuer)
+                level.slot = SlotUse(level.callers.used_by_tasks, level.key, self.id, level.issuer)
             if level.slot and options.nests:
                 level.slot.activate()
             if grant.learning:
@@ -223,22 +359,36 @@ class Call(Admission):
                 level.callers.open_estimate(level.key, self.id)
         self.state = CallState.ADMITTED if options.inner else CallState.STARTED
         if options.inner:
-            _latest_held.set(ref(self))
+            _latest_admitted.set(ref(self))
 
-    async def _enter_below_others(self) -> None:
-        """Enter, and if the body now starts, have the limits stacked above count from now."""
-        outer = (latest := _latest_held.get()) and latest()
-        outer = self._outer = outer if outer and outer.options.inner is self.options else None
-        self._enter()
-        while self.state == CallState.STARTED and outer and outer.state == CallState.ADMITTED:
+    def _outer_call(self) -> Call | None:
+        """Return the call of the decorator that is stacked above this one's."""
+        outer = (latest := _latest_admitted.get()) and latest()
+        self._outer = outer if outer and outer.options.inner is self.options else None
+        return self._outer
+
+    async def _start_outer_calls(self, outer: Call | None) -> None:
+        """If the body now starts, have the limits that are stacked above count from now."""
+        while self.state is CallState.STARTED and outer and outer.state is CallState.ADMITTED:
             outer.state, renew = CallState.STARTED, Renew(outer.id, outer.options.hold)
             commands = [Command(level.issuer, level.key, renew) for level in outer.levels]
             await outer._send(commands, self.is_async)
             outer = outer._outer
 
+    def _tell_of(self, rejection: Rejection | None, waited: int) -> None:
+        own, name = self.levels[0], self.levels[rejection.level if rejection else 0].core.name
+        if self.options.has_end and not rejection:
+            for level in self.levels:
+                if (running := level.core.listeners.running) is not None:
+                    # A WeakSet's callback is in Python, and so would swallow a signal's exception.
+                    running.add(ref(self, running.discard))
+        own.core.listeners.tell_of_decision(name, own.key, self.cost, rejection, waited)
+
+    # Going again.
+
     def _read_reply(self, outcome: object) -> None:
         """Note what a reply teaches each level that learns."""
-        reader = feedback = self._vendor_refusal = None
+        reader = feedback = self._refusal = None
         for level in self.levels:
             if not (learning := level.policy.learning) or level.charges.exempt:
                 continue
@@ -248,9 +398,9 @@ class Call(Admission):
                 reader = learning.reader
                 feedback = outcomes.read_feedback(reader, outcome, level.core.name)
             if feedback and feedback.refused:
-                self._vendor_refusal = feedback
+                self._refusal = feedback
             level.note_reply(feedback, self.arrival)
-        if refusal := self._vendor_refusal:
+        if refusal := self._refusal:
             own = self.levels[0]
             details = (own.core.name, own.key, self.cost, 0.0, refusal.retry_after)
             own.core.listeners.tell(Event("refused_by_server", *details))
@@ -258,126 +408,94 @@ class Call(Admission):
     def _may_go_again(self, outcome: object) -> bool:
         if self.prepare_repeat is None or self.arrival < self.levels[0].core.cancelled_before:
             return False
-        now, refusal = self.clock_owner().backend.wait_clock.now(), self._vendor_refusal
+        now = clock_of(self.levels).now()
         if now >= self._told_until:  # A probe that went before its time uses up no retry.
             self._attempts += 1
-            self._told_until = now + round(outcomes.wait_told_by(refusal) * SECOND)
+            self._told_until = now + round(outcomes.wait_told_by(self._refusal) * SECOND)
         return self._attempts <= self.options.retries and self.prepare_repeat(outcome)
 
-    def _report(self, ends: bool) -> Sequence[Command]:
-        """Tell the stores how far the call has come. Return what has yet to go, by I/O."""
-        options, later = self.options, []
-        if self._pause:  # First, so that nobody gets the freed slot in between.
-            own, pause, self._pause = self.levels[0], Pause(self._pause, options.pause_reason), 0
-            if own.backend.execute_now(own.key, pause) is NEEDS_IO:
-                later.append(Command(own.backend, own.key, pause))
-            own.core.listeners.tell_of_pause(own.key, pause.length or 0)
-            own.wake_queue()
-        for level in self.levels:
-            issuer, slot_id, answer = level.issuer, 0, None
-            if ends and (slot := level.slot):
-                holder, slot_id = slot.issuer or issuer, slot.give_up()
-                # A call can outlive the one that it was nested in, whose slot may be elsewhere.
-                if slot_id and (holder is not issuer or level.grant is None):
-                    holder.send_later(
-                        [Command(holder, level.key, Release(0, PAID, Ending.RETURNED, slot_id))]
-                    )
-                    level.wake_queue()
-                    slot_id = 0
-            if release := level.release(
-                self.id, self.ending, slot_id, options.first_hold != 0 or self._has_sent_later
-            ):
-                answer = issuer.execute_now(level.key, release)
-                if answer is NEEDS_IO:
-                    later.append(Command(issuer, level.key, release))
-                elif options.refundable and answer:
-                    level.note_landing(answer.stamp)
-            if ends and options.is_estimate and not later:
-                level.callers.close_estimate(level.key, self.id)
-            if level.callers.queues and answer is not NEEDS_IO and (release or options.is_estimate):
-                level.wake_queue()
-        if ends and not later:
-            self.state = CallState.OVER
-        return later
-
-    def _report_now(self, ends: bool, may_wait: bool) -> None:
-        """Do as `_report`, from code that cannot await."""
-        commands = self._report(ends)
-        if commands and may_wait and not self.is_async:
-            run_to_end(self._deliver(commands, ends, False))
-        elif commands:
-            for group in in_groups(commands):
-                group[0].backend.send_later(group)
-            self._has_sent_later = True
-            self._wake_queues()
-            self._after_delivery(ends)
-
-    async def _deliver(self, commands: Sequence[Command], ends: bool, goes_again: bool) -> bool:
-        """Wait until the stores have `commands`. Then, if it `goes_again`, get it admitted anew."""
-        if commands:
-            await self._send(commands, self.is_async)
-            self._after_delivery(ends)
-        if not goes_again:
-            return False
-        refusal, self.rejection, self._vendor_refusal = self._vendor_refusal, None, None
+    async def _acquire_again(self) -> bool:
+        refusal, self.rejection, self._refusal = self._refusal, None, None
         self.state, self.ending, self.id = CallState.WAITING, Ending.RUNNING, process.next_id()
         for level in self.levels:
             level.start_over()
-        if not await self._back_off(refusal) or await self.wait_to_start(raises=False):
-            self.abandon()
-        return self.state != CallState.OVER
+        if (refusal and not await self._back_off(refusal)) or await self.try_acquire():
+            self.cancel()
+        return self.state is not CallState.OVER
 
-    async def _back_off(self, refusal: Feedback | None) -> bool:
+    async def _back_off(self, refusal: Feedback) -> bool:
         """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
-        options, clock = self.options, self.clock_owner().backend.wait_clock
+        max_wait, max_vendor_wait = self.options.max_wait, self.options.max_vendor_wait
         learning = [level.learning for level in self.levels if level.learning]
-        if refusal is None or not learning:
-            return True
-        delay, asked = (
-            round(max(each.delay for each in learning) * SECOND),
-            refusal.retry_after or 0,
-        )
-        if (
-            options.max_wait is not None
-            and self._waited + max(delay, asked * SECOND) > options.max_wait
-        ):
+        delay = round(max((each.delay for each in learning), default=0) * SECOND)
+        asked = (refusal.retry_after or 0) * SECOND
+        if max_wait is not None and self._waited + max(delay, asked) > max_wait:
             return False
-        if (
-            options.max_vendor_wait
-            and self.waited_for_vendor + asked * SECOND > options.max_vendor_wait
-        ):
+        if max_vendor_wait and self.waited_for_vendor + asked > max_vendor_wait:
             return False
         if not all(each.keeps_place for each in learning):
             self.order = process.next_id()  # so that the next probe is a call not yet refused
         if delay:
-            began = clock.now()
-            await back_off(self, delay)
-            self._waited += (slept := min(clock.now() - began, delay))
+            self._waited += (slept := await back_off(self.levels, delay, self.is_async))
             self.waited_for_vendor += slept if asked else 0
         return self.arrival >= self.levels[0].core.cancelled_before
 
-    async def _send(self, commands: Sequence[Command], is_async: bool) -> None:
+    # Telling the stores how far it has come.
+
+    async def _report(self, ends: bool, is_async: bool) -> None:
+        if commands := self._news(ends):
+            await self._send(commands, is_async)
+        self._after_report(ends)
+
+    def _report_now(self, ends: bool, may_wait: bool) -> None:
+        """Do as `_report`, from code that cannot await."""
+        if not self.needs_io or (may_wait and not self.is_async):
+            run_to_end(self._report(ends, is_async=False))
+            return
+        if commands := self._news(ends):
+            for group in in_groups(commands):
+                group[0].backend.send_later(group)
+            self._has_sent_later = True
+            self._wake_queues()
+        self._after_report(ends)
+
+    def _news(self, ends: bool) -> list[Command[object]]:
+        options = self.options
+        commands: list[Command[object]] = []
+        if self._pause:  # First, so that nobody gets the freed slot in between.
+            own, length, self._pause = self.levels[0], self._pause, 0
+            reason = causes.ASKED_BY_VENDOR if options.pause_is_refusal else ""
+            commands.append(Command(own.backend, own.key, Pause(length, reason)))
+            own.core.listeners.tell_of_pause(own.key, length)
+        is_awaited = bool(options.hold or options.inner or self._has_sent_later)
+        for level in self.levels:
+            slot_id = level.give_up_slot() if ends and level.slot else 0
+            if release := level.release(self.id, self.ending, slot_id, even_so=is_awaited):
+                commands.append(Command(level.issuer, level.key, release))
+        return commands
+
+    async def _send(self, commands: Sequence[Command[object]], is_async: bool) -> None:
         for group in in_groups(commands):
             try:
                 answers = await group[0].backend.execute(group, is_async, self._wake_queues)
             except Exception as error:
                 raise_if_from_signal(error)
-                log.error(
-                    "limiter %r: settling a call failed", self.levels[0].core.name, exc_info=error
-                )
+                name = self.levels[0].core.name
+                log.error("limiter %r: settling a call failed", name, exc_info=error)
                 continue
-            stamps = {
-                command.backend: answer for command, answer in zip(group, answers, strict=True)
-            }
-            for level in self.levels:
-                answer = stamps.get(level.issuer)
-                level.note_landing(answer.stamp if isinstance(answer, Released) else answer)
+            if self.options.refundable:
+                by_issuer = dict(zip((each.backend for each in group), answers, strict=True))
+                for level in self.levels:
+                    level.note_stamp(by_issuer.get(level.issuer))
 
-    def _after_delivery(self, ends: bool) -> None:
+    def _after_report(self, ends: bool) -> None:
+        is_estimate = self.options.is_estimate
         for level in self.levels:
-            if ends and self.options.is_estimate:
+            if ends and is_estimate:
                 level.callers.close_estimate(level.key, self.id)
-            if self.options.is_estimate or level.charges.learns:  # There is more news by now.
+            if is_estimate or (
+                level.charges.learns and self.needs_io
+            ):  # There is more news by now.
                 level.wake_queue()
         if ends:
             self.state = CallState.OVER
@@ -385,16 +503,6 @@ class Call(Admission):
     def _wake_queues(self) -> None:
         for level in self.levels:
             level.wake_queue()
-
-    def _tell_of(self, rejection: Rejection | None, waited: int) -> None:
-        own = self.levels[0]
-        name = self.levels[self.blamed if rejection else 0].core.name
-        if self.options.has_end and (not rejection):
-            for level in self.levels:
-                if (running := level.core.listeners.running) is not None:
-                    # A WeakSet's callback is in Python, and so would swallow a signal's exception.
-                    running.add(ref(self, running.discard))
-        own.core.listeners.tell_of_decision(name, own.key, self.cost, rejection, waited)
 
 
 def count_running(core: Core) -> int:
@@ -406,12 +514,8 @@ def count_running(core: Core) -> int:
     )
 
 
-def run_rest(rest: Rest | None) -> bool:
-    """Run what is left of a sync call's ending. Say whether the call goes again."""
-    return rest is not None and run_to_end(rest)
-
-
-def exceeded(rejection: Rejection, key: Any, name: str | None) -> ThrottleError:
-    """Return the error for a call that is refused."""
-    details = {"key": key, "name": name, "rule": rejection.rule, "reason": rejection.reason}
-    return RateLimitExceeded(rejection.retry_after, **details)
+def exceeded(rejection: Rejection, key: Hashable, name: str | None) -> RateLimitExceeded:
+    """Return the error for a call that is rejected."""
+    return RateLimitExceeded(
+        rejection.retry_after, key=key, name=name, rule=rejection.rule, reason=rejection.reason
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._ledger.usage import NOBODY, Environment, Usage
 from .._model.charges import Charge, Charges, Rate
 from .._model.checks import MAX_WAIT, Cost
-from .._model.operations import Acquire, Inspect, Position, Rejection, Role
+from .._model.operations import SKIPPING, Acquire, Inspect, Rejection, Snapshot
 from .._model.rule import Rule
 from .._system.clock import Timeline
 from ..stores.base import Command
@@ -47,9 +47,9 @@ async def _usage_of(level: Level, rule: Rule, rate: Rate, need: int) -> list[tup
     """Return the ages and amounts of charges that would leave a meter as the store's is."""
     backend = level.backend
 
-    def asking_for(amount: int) -> Command:
+    def asking_for(amount: int) -> Command[Snapshot]:
         charges = Charges([Charge(rule, rate, None, amount)], {rule.unit: 1}, False, None)
-        return Command(backend, level.key, Inspect(Acquire(charges, position=Position(Role.SKIPS))))
+        return Command(backend, level.key, Inspect(Acquire(charges, position=SKIPPING)))
 
     (found,) = await backend.execute([asking_for(1)], False)
     left, reset_after = found.usage[0]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import Acquire, Ending, Grant, Rejection, Release
+from .._model.operations import PAID, Acquire, Ending, Grant, Rejection, Release, Released
+from .._system.clock import WaitClock
+from ..stores.base import Command
 from .core import Core
 from .line import scheduler
-from .options import QUERY, CallOptions
+from .options import NO_END, CallOptions
 from .places import QueueKind, Stage
 from .policy import RuleSet
 from .slots import SlotUse
@@ -27,7 +30,7 @@ class Level:
     """One call at one limiter.
 
     `acquire` is set while the store may have something of a call that is not yet admitted, and
-    `grant` once it is. `issuer` is the accounts that gave that. If the limiter learns,
+    `grant` once it is. `issuer` is the backend that gave that. If the limiter learns,
     `clearance` is set until the attempt's reply has been read, and `report` until that is sent.
     """
 
@@ -35,7 +38,7 @@ class Level:
     acquire: Acquire | None = None
     grant: Grant | None = None
     slot: SlotUse | None = None
-    subqueue = 0  # that it was last refused for
+    subqueue = 0  # that it was last rejected for
     learning: LearningCall | None = None
     clearance: Any = None
     report: object = None
@@ -73,7 +76,7 @@ class Level:
         if policy.learning:
             self.learning = policy.learning.for_call(key, route, core.name)
 
-    def question(self, options: CallOptions = QUERY, is_patient: bool = False) -> object:
+    def question(self, options: CallOptions = NO_END, is_patient: bool = False) -> object:
         """Return what to ask the account's learning, if the limiter learns."""
         has_deadline = bool(options.max_wait or options.max_vendor_wait)
         return self.learning and self.learning.before(options.has_end, is_patient, has_deadline)
@@ -137,10 +140,22 @@ class Level:
             return Release(call_id, grant, ending, slot_id, by_rate, report)
         return None
 
-    def note_landing(self, stamp: int | None) -> None:
-        """Note when the call's charge lands, since a later refund must say."""
-        if (old := self.grant) and stamp is not None and stamp != old.stamp:
-            self.grant = Grant(old.payers, stamp, old.epoch, old.learning, old.from_fallback)
+    def give_up_slot(self) -> int:
+        """Stop using the slot. Return its id, if the call's own release is to free it."""
+        assert self.slot
+        holder, slot_id = self.slot.issuer or self.issuer, self.slot.give_up()
+        if not slot_id or (holder is self.issuer and self.grant):
+            return slot_id
+        # It has outlived the call that it was nested in, whose slot is elsewhere.
+        holder.send_later([Command(holder, self.key, Release(0, PAID, Ending.RETURNED, slot_id))])
+        self.wake_queue()
+        return 0
+
+    def note_stamp(self, answer: object) -> None:
+        """Note when a release or a renewal says that the charge counts from, as a refund must."""
+        stamp = answer.stamp if isinstance(answer, Released) else answer
+        if self.grant and isinstance(stamp, int) and stamp != self.grant.stamp:
+            self.grant = replace(self.grant, stamp=stamp)
 
     def wake_queue(self, but: int = 0) -> None:
         """Have the key's waiters look at what has changed."""
@@ -191,3 +206,27 @@ def stages_of(levels: Sequence[Level], has_end: bool) -> list[Stage]:
             kind = kind._replace(is_for_turns=True)
             stages.append(Stage(table, key, kind, number, charges.costs, slots, weight))
     return stages
+
+
+def clock_of(levels: Sequence[Level]) -> WaitClock:
+    """Return the clock that times a call's waits: that of the first level which was given one."""
+    for level in levels:
+        if level.core.config.clock:
+            return level.backend.wait_clock
+    return levels[0].backend.wait_clock
+
+
+def begin_reading_settings(levels: Sequence[Level], is_call: bool) -> int | None:
+    """Send for the settings that are due. If any are too old to go by, return their version."""
+    version, are_old = 0, False
+    for level in levels:
+        are_old |= level.backend.settings.begin_reading(is_call)
+        version += level.backend.settings.version
+    return version if are_old else None
+
+
+async def have_settings_changed(levels: Sequence[Level], version: int, is_async: bool) -> bool:
+    """Wait for what `begin_reading_settings` sent for."""
+    for level in levels:
+        await level.backend.settings.finish_reading(is_async)
+    return version != sum(level.backend.settings.version for level in levels)

@@ -5,25 +5,29 @@ from __future__ import annotations
 import logging
 import math
 import zlib
+from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 from .._model import causes
-from .._model.checks import SECOND
+from .._model.checks import SECOND, Cost
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.events import log
 from .._model.operations import PASSING_BY, Blocker, Position, Rejection, Role
-from .._system.clock import real_seconds
+from .._system.clock import WaitClock, real_seconds
 from .._system.locks import put_off_if_locked
 from .._system.sleepers import Sleeper, new_sleeper, running_loop
-from .admission import Admission
-from .level import stages_of
+from ..stores.base import OnceSent
+from .level import Level, clock_of, stages_of
 from .line import scheduler
+from .options import CallOptions
 from .places import Stage, Waiter, WaitQueue
+from .queries import longest_behind, queued_behind, snapshots_of
 from .slots import slots_left_open, slots_stuck_behind
 from .watchdog import watch_mixed_queues
 
 # Seconds.
-_LONG_WAIT = 3.0  # is worth a queue in the log
+_LONG_WAIT = 3.0  # is worth a line in the log
 _VERY_LONG_WAIT = 60.0  # is worth a warning
 _HANDOVER = 1.0  # for which another thread or task may yet read what the caller left open
 _BLIND_NAP = 3.0  # between asks, when the wait has no known end; as long as a remote waiter lasts
@@ -33,20 +37,38 @@ _THREAD_NAP = 1.0  # between a thread's looks at its place, in case an interrupt
 _SHORTEST_NAP = 0.002
 
 
+class WaitingCall(Protocol):
+    """What a wait needs of a `Call`, which describes these."""
+
+    levels: list[Level]
+    cost: Cost
+    priority: int
+    options: CallOptions
+    id: int
+    order: int
+    arrival: int
+    is_async: bool
+    needs_io: bool
+    rejection: Rejection | None
+    stopped_at: int
+    waited_for_vendor: int
+
+    async def ask(
+        self, positions: Sequence[Position], is_patient: bool, once_sent: OnceSent = None
+    ) -> Rejection | None: ...
+
+    async def pass_by(self) -> Rejection | None: ...
+
+
 class Wait:
     """Only the front of a queue asks the store, and it reserves nothing: it sleeps and asks again.
 
     `max_wait` is in microseconds. The result of `run` is None once the call is admitted.
     """
 
-    __slots__ = (
-        *("call", "clock", "waiter", "began", "real_deadline", "has_followed", "backoff"),
-        *("open_since", "vendor_mark"),
-    )
-
-    def __init__(self, call: Admission, max_wait: int | None) -> None:
+    def __init__(self, call: WaitingCall, max_wait: int | None) -> None:
         self.call = call
-        self.clock = call.clock_owner().backend.wait_clock
+        self.clock = clock_of(call.levels)
         self.began = self.clock.now()
         deadline, self.real_deadline = None, math.inf
         if max_wait is not None:
@@ -72,21 +94,20 @@ class Wait:
                 if isinstance(failure := waiter.dismissal, StoreUnavailable):
                     raise StoreUnavailable(*failure.args) from failure.__cause__
                 if call.arrival < call.levels[0].core.cancelled_before:
-                    return call.hint_behind(*self._furthest_queue())
+                    call.rejection = queued_behind(*self._furthest_queue(), self.clock)
+                    return call.rejection
                 if scheduler.check_in(waiter):
                     blocked_by_vendor = waiter.path[0].blocked_by_vendor
                     call.waited_for_vendor += blocked_by_vendor - self.vendor_mark
                     self.vendor_mark = blocked_by_vendor
-                    is_simple = call.levels[0].core.is_simple
                     asked_at = self.clock.now() if self.clock.may_jump() else None
-                    rejection = call.ask_at_once() if is_simple else await self._ask()
+                    rejection = await self._ask()
                     if has_passed := rejection is None:
                         return None
                     if rejection and not await self._lead(rejection, asked_at):
-                        if (
-                            rejection.is_advisory or rejection.cause == causes.QUEUE
-                        ) and self._learns():
-                            break  # Caution turns nobody away.
+                        is_no_limit = rejection.is_advisory or rejection.cause == causes.QUEUE
+                        if is_no_limit and self._learns():
+                            break  # The slow start turns nobody away.
                         return call.rejection
                 elif self._may_give_up() and await self._must_give_up():
                     break
@@ -151,7 +172,7 @@ class Wait:
             raise
 
     def _move_to_subqueue(self, subqueue: int) -> bool:
-        """Stand first in the queue of those in a subqueue. Say whether that is a move."""
+        """Wait in a subqueue, before the key's own queue. Say whether that is a move."""
         call, old = self.call, self.waiter
         level = call.levels[call.stopped_at]
         level.subqueue, stage = subqueue, level.subqueue_stage(call.stopped_at, subqueue)
@@ -182,12 +203,14 @@ class Wait:
         if waiter.deadline is None or self.has_followed or queue.rejection is None:
             return False
         # The front's wait may be short, and this call's own too long.
-        rejection = await self.call.rejection_behind(queue, level)
-        return self._due(rejection, self.call.blamed, now) > waiter.deadline
+        call = self.call
+        snapshots = await snapshots_of(call.levels, call.cost, call.is_async, is_call=True)
+        rejection = longest_behind(queued_behind(queue, level, self.clock), snapshots)
+        return self._due(rejection, now) > waiter.deadline
 
-    def _due(self, rejection: Rejection, level: int, now: int) -> int:
+    def _due(self, rejection: Rejection, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
-        at = self.call.levels[level]
+        at = self.call.levels[rejection.level]
         is_open = rejection.blocker == Blocker.RUNNING_CALLS or rejection.is_advisory
         awaits_replies = at.charges.learns and is_open
         if awaits_replies or at.key in at.callers.estimates:
@@ -248,9 +271,9 @@ class Wait:
             return True
         call, waiter, clock, sleeper = self.call, self.waiter, self.clock, self.waiter.sleeper
         level, now = call.levels[call.stopped_at], clock.now()
-        due = self._due(rejection, call.stopped_at, now)
-        latest = max(due, self._due(call.rejection or rejection, call.blamed, now))
-        if sleeper.woken:  # The refusal may be out of date already.
+        due = self._due(rejection, now)
+        latest = max(due, self._due(call.rejection or rejection, now))
+        if sleeper.woken:  # The rejection may be out of date already.
             due = latest = now
         if self._is_hopeless(rejection, latest, now) or waiter.deadline == now:
             return False
@@ -279,7 +302,7 @@ class Wait:
             if needs_time and await clock.skip(sleeper, now, wait, is_exact, self.has_followed):
                 break
             if is_exact:
-                _check_clock(call, now, rejection.wait)
+                _check_clock(level, clock, now, rejection.wait, call.is_async)
             now = await clock.sleep(sleeper, now, min(nap, (until - now) / SECOND), needs_time)
         self._count_vendors_wait(rejection, path, min(clock.now() - began, rejection.wait))
         return True
@@ -290,14 +313,11 @@ class Wait:
         if rejection.blocker == Blocker.SLOT:
             nap = _HANDOVER if self.open_since else _BLIND_NAP
         elif rejection.blocker == Blocker.QUEUE and not nap:
-            # Another process is about to pass, and most likely does so before its notification
-            # comes.
+            # Another process is about to pass, most likely before its notification comes.
             nap, self.backoff = self.backoff, min(2 * self.backoff, _UNNOTIFIED_NAP)
         if rejection.recheck:
             nap = min(nap, rejection.recheck / SECOND)
-        if (
-            rejection.subqueue and call.needs_io
-        ):  # Another subqueue may have taken the process's remote waiter.
+        if rejection.subqueue and call.needs_io:  # Another may have taken its remote queue entry.
             nap = min(nap, _UNNOTIFIED_NAP if rejection.blocker else _BLIND_NAP / 2)
         if rejection.blocker:
             return max(min(nap, _BLIND_NAP, self.real_deadline - real_seconds()), _SHORTEST_NAP / 2)
@@ -328,35 +348,31 @@ class Wait:
             )
 
 
-async def back_off(call: Admission, length: int) -> None:
-    """Have a refused call sleep by itself, outside every queue, unless it is told to stop."""
-    clock, own, sleeper = (
-        call.clock_owner().backend.wait_clock,
-        call.levels[0],
-        new_sleeper(call.is_async),
-    )
+async def back_off(levels: Sequence[Level], length: int, is_async: bool) -> int:
+    """Have a refused call sleep outside every queue, unless it is woken. Return for how long."""
+    clock, own, sleeper = clock_of(levels), levels[0], new_sleeper(is_async)
     if length > _VERY_LONG_WAIT * SECOND and own.key not in own.callers.backing_off.values():
         what = f"{length / SECOND:.1f} s"
         log.warning("limiter %r: waiting %s: %s", own.core.name, what, causes.ASKED_BY_VENDOR)
+    began = now = clock.now()
     try:
-        for level in call.levels:
+        for level in levels:
             level.callers.backing_off[sleeper] = level.key
-        now = clock.now()
-        until = now + length
-        while now < until and not sleeper.woken:
-            if await clock.skip(sleeper, now, until - now, True, False):
+        while (left := began + length - now) > 0 and not sleeper.woken:
+            if await clock.skip(sleeper, now, left, True, False):
                 break
-            _check_clock(call, now, until - now)
-            now = await clock.sleep(sleeper, now, (until - now) / SECOND, True)
+            _check_clock(own, clock, now, left, is_async)
+            now = await clock.sleep(sleeper, now, left / SECOND, True)
     finally:
-        for level in call.levels:
+        for level in levels:
             level.callers.backing_off.pop(sleeper, None)
+    return min(clock.now() - began, length)
 
 
-def _check_clock(call: Admission, now: int, wait: int) -> None:
-    if call.clock_owner().backend.wait_clock.is_stopped(now, call.is_async):
+def _check_clock(level: Level, clock: WaitClock, now: int, wait: int, is_async: bool) -> None:
+    if clock.is_stopped(now, is_async):
         raise ThrottleError(
-            f"limiter {call.levels[call.stopped_at].core.name!r} must wait {wait / SECOND} s, but "
-            "the clock is frozen and nobody moves it: use throttle.testing.frozen_time, or move "
-            "the clock from another thread"
+            f"limiter {level.core.name!r} must wait {wait / SECOND} s, but the clock is frozen and "
+            "nobody moves it: use throttle.testing.frozen_time, or move the clock from another "
+            "thread"
         )

@@ -61,6 +61,7 @@ class Position:
 
 
 PASSING_BY = Position()
+SKIPPING = Position(Role.SKIPS)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +81,7 @@ class Rejection:
     name: str = ""
     subqueue: int = 0
     hint: int = 0
+    level: int = 0  # which of a call's limiters it is from, its own being 0
 
     def __post_init__(self) -> None:
         self.wait = min(self.wait, MAX_WAIT)

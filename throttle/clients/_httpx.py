@@ -135,7 +135,7 @@ class _HttpxExchange(Exchange):
         if not isinstance(response.stream, Body):
             response.stream = self._body(response.stream)
         response.stream.call = call
-        weakref.finalize(response.stream, call.abandon)
+        weakref.finalize(response.stream, call.cancel)
 
 
 def _cookies_set_by(response: Any) -> list[str]:

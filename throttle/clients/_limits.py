@@ -13,9 +13,8 @@ from .._api.registry import registry, track
 from .._api.repeats import prepare_repeat
 from .._engine.call import Call, CallState
 from .._engine.level import levels_of
-from .._engine.options import CallOptions
+from .._engine.options import call_options
 from .._learning.features import Features, features_of_route
-from .._model import causes
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
@@ -93,16 +92,17 @@ class Limits:
         self._limiter = limiter or RateLimiter(learn=True, name=f"{library} client")
         core = core_of(self._limiter)
         self._learns = any(each.policy.learning for each in core.chain())
-        self._options = CallOptions(
-            *("block", given.get("max_wait"), given.get("hold", 5)),
-            pause_on=None if self._learns else _wait_after,
-            retries=given.get("retries", 5),
-            nests=False,  # A request made while another's body is open is still a second request.
+        max_wait, hold, retries = (
+            given.get("max_wait"),
+            given.get("hold", 5),
+            given.get("retries", 5),
         )
-        self._options.repeats_after_pause = not self._learns
-        self._options.pause_reason = causes.ASKED_BY_VENDOR
-        if given.get("max_wait") is None:
-            self._options.max_vendor_wait = _LONGEST_VENDOR_WAIT * SECOND
+        self._options = call_options("block", max_wait, hold, retries=retries)._replace(
+            pause_on=None if self._learns else _wait_after,
+            pause_is_refusal=True,
+            nests=False,  # A request made while another's body is open is still a second request.
+            max_vendor_wait=_LONGEST_VENDOR_WAIT * SECOND if max_wait is None else None,
+        )
         key, route = given.get("key", host_and_port), given.get("route")
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
@@ -148,13 +148,12 @@ class Limits:
         if request.headers.get("x-stainless-retry-count", "0") == "0":
             call.prepare_repeat = partial(prepare_repeat, exchange.rewind, request.method.upper())
         try:
-            if not call.starts_at_once():
-                await call.wait_to_start()
+            await call.acquire()
             while True:
                 response, status = await exchange.send()
                 most = _to_read_ahead(request, response, status)
                 seen = await exchange.read_ahead(response, most) if most else response
-                if not ((rest := call.end(Ending.RETURNED, seen, keeps_slot=True)) and await rest):
+                if not await call.finish(Ending.RETURNED, seen, keeps_slot=True):
                     break
                 await exchange.discard(response)
             call.prepare_repeat = None
@@ -163,10 +162,9 @@ class Limits:
         except BaseException as error:
             call.prepare_repeat = None
             try:
-                if rest := call.leave(type(error), error):
-                    await rest
+                with call:
+                    await call.finish_block(error)
             finally:
-                call.abandon()
                 if response is not None:
                     await exchange.discard(response)
             raise
@@ -175,13 +173,10 @@ class Limits:
 
 async def end(call: Call | None) -> None:
     """End a call whose body is done with, and wait until the store has heard."""
-    try:
-        is_due = call and call.state != CallState.OVER and not put_off_if_locked(call.abandon)
-        if call and is_due and (rest := call.leave(None)):
-            await rest
-    finally:
-        if call:
-            call.abandon()
+    if call and call.state is not CallState.OVER:
+        with call:
+            if not put_off_if_locked(call.cancel):
+                await call.finish_block(None)
 
 
 def check_version(library: Any, lowest: str) -> None:

@@ -100,7 +100,7 @@ class _AiohttpExchange(Exchange):
         ):  # All of the body has arrived.
             await end(call)
         else:  # That can only post the ending, which a normal exit waits for.
-            response.connection.add_callback(call.abandon)
+            response.connection.add_callback(call.cancel)
 
 
 def _parts_of(body: Any) -> Iterator[Any]:

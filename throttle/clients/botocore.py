@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, Unpack
 
 from .._api.limiter import RateLimiter
-from .._engine.call import Call, run_rest
+from .._engine.call import Call
 from .._learning.features import Features, Kind, feature, features_of_url
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
+from .._system.sleepers import run_to_end
 from ._limits import Limits, Options, already_limited, check_version
 
 __all__ = ["attach"]
@@ -73,31 +74,22 @@ class _Hooks:
 
     def before_signing(self, request: Any, event_name: str, **_: Any) -> None:
         if unsigned := self._attempt.get():  # Signing it failed.
-            unsigned.abandon(may_wait=True)
+            unsigned.cancel(may_wait=True)
         prepared = request.prepare()
         call = self._limits.call_for(prepared, lambda: self._route_for(request, event_name))
         # An interrupt or a bad reply skips the other hook. The context lasts as long as the call.
         request.context[_GUARD] = guard = _Guard()
-        weakref.finalize(guard, call.abandon)
-        try:
-            call.start()
-        except BaseException:
-            call.abandon(may_wait=True)
-            raise
+        weakref.finalize(guard, call.cancel)
+        with call:
+            run_to_end(call.acquire())
         self._attempt.set(call)
 
     def after_reply(self, parsed_response: Any, exception: Exception | None, **_: Any) -> None:
         if call := self._attempt.get():
             self._attempt.set(None)
-            try:
-                run_rest(
-                    call.end(
-                        Ending.FAILED if exception else Ending.RETURNED,
-                        exception or parsed_response,
-                    )
-                )
-            finally:
-                call.abandon()
+            ending = Ending.FAILED if exception else Ending.RETURNED
+            with call:
+                run_to_end(call.finish(ending, exception or parsed_response))
 
     def _route_for(self, request: Any, operation: str) -> Features:
         model = _MODEL.search(request.url)

@@ -237,7 +237,7 @@ class _RequestsExchange(Exchange):
         # urllib3 gives the connection back when the body has been read, or the response is closed.
         for name in ("release_conn", "close"):
             setattr(self._raw, name, partial(then_end, getattr(type(self._raw), name)))
-        weakref.finalize(self._raw, call.abandon)
+        weakref.finalize(self._raw, call.cancel)
 
 
 def _headers_with_cookies(response: Response) -> Any:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, Self
+from typing import Generic, Literal, NamedTuple, Self
 
 from .._model.charges import Charges
 from .._model.keys import check_hashable
-from .._model.operations import Grant, Operation, Result
+from .._model.operations import A, Grant, Operation, Result
 from .._system.clock import ClockLike, WaitClock
-from .._system.sleepers import Sleeper
+from .._system.sleepers import Sleeper, run_to_end
 from .settings import Settings
 
 _REDIS_SERVERS = ("redis", "rediss", "valkey", "valkeys")
@@ -21,15 +21,15 @@ POSTGRES_SCHEMES = ("postgresql", "postgres")
 OnStoreError = Literal["raise", "allow", "local"]
 OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the store failed
 
-NEEDS_IO: Any = object()
+OnceSent = Callable[[], None] | None  # is called once nothing can overtake what is being sent
 
 
-class Command(NamedTuple):
-    """An operation, and the account that it is for. Parts that go together are of one kind."""
+class Command(NamedTuple, Generic[A]):
+    """An operation, and the account that it is for. Commands that go together are of one kind."""
 
     backend: Backend
     key: Hashable
-    operation: Operation[object]
+    operation: Operation[A]
 
 
 class Backend(ABC):
@@ -48,25 +48,19 @@ class Backend(ABC):
         Without `explain`, a rejection need not have its wait.
         """
 
-    @abstractmethod
-    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
-        """Run one operation and return what it gives, or else do nothing and return `NEEDS_IO`."""
+    def execute_now(self, key: Hashable, operation: Operation[A]) -> A:
+        """Run one operation, in the calling thread."""
+        return run_to_end(self.execute([Command(self, key, operation)], is_async=False))[0]
 
     @abstractmethod
     async def execute(
-        self,
-        commands: Sequence[Command],
-        is_async: bool,
-        meanwhile: Callable[[], None] | None = None,
-    ) -> Sequence[Any]:
-        """Run operations on accounts of one group, and return what each gives.
-
-        Takes pass together or not at all. `meanwhile` is called once nothing can overtake them.
-        """
+        self, commands: Sequence[Command[A]], is_async: bool, once_sent: OnceSent = None
+    ) -> Sequence[A]:
+        """Run commands of one group. Acquires pass together or not at all."""
 
     @abstractmethod
-    def send_later(self, commands: Sequence[Command]) -> None:
-        """Have operations run before any later ones, without waiting for them."""
+    def send_later(self, commands: Sequence[Command[object]]) -> None:
+        """Have commands run before any later ones, without waiting for them."""
 
     @abstractmethod
     def reset_all(self) -> None:
@@ -91,10 +85,10 @@ class Backend(ABC):
         """Undo `watch`."""
 
 
-def in_groups(commands: Sequence[Command]) -> list[list[Command]]:
+def in_groups(commands: Sequence[Command[A]]) -> list[Sequence[Command[A]]]:
     """Split operations into runs that a store can do in one atomic step."""
     if len(commands) < 2:
-        return [list(commands)] if commands else []
+        return [commands] if commands else []
     runs = groupby(
         commands, lambda command: (type(command.operation), command.backend.group_of(command.key))
     )

@@ -77,10 +77,10 @@ class Batcher(Guarded):
         self._send_unwatched(request.must_arrive)
 
     async def deliver(
-        self, request: Request, is_async: bool, meanwhile: Callable[[], None] | None = None
+        self, request: Request, is_async: bool, once_sent: Callable[[], None] | None = None
     ) -> None:
         """Send a request, and wait until it has its answers or its error."""
-        if not is_async and self.send_alone(request, meanwhile):
+        if not is_async and self.send_alone(request, once_sent):
             return
         if self._sender == threading.get_ident():
             raise ThrottleError("a limiter was used from inside its own store's work")
@@ -89,8 +89,8 @@ class Batcher(Guarded):
             with self.lock:
                 self._queue.append(request)
                 is_news = not self._sender and len(self._queue) in (1, self._expected)
-            if meanwhile:
-                meanwhile()
+            if once_sent:
+                once_sent()
             if is_news:
                 self._worker.wake()
             while not request.is_done:
@@ -99,15 +99,15 @@ class Batcher(Guarded):
             self._abandon(request)
             raise
 
-    def send_alone(self, request: Request, meanwhile: Callable[[], None] | None = None) -> bool:
+    def send_alone(self, request: Request, once_sent: Callable[[], None] | None = None) -> bool:
         """Deliver a request in the calling thread, if the batcher is idle. Say whether it was."""
         try:
             with self.lock:
                 if self._sender or self._queue or self._retries or self._is_lingering():
                     return False
                 request.sender = self._sender = threading.get_ident()
-            if meanwhile:
-                meanwhile()
+            if once_sent:
+                once_sent()
             self._receive(self._send((request,)))
             if self._queue or self._retries:
                 self._worker.wake()

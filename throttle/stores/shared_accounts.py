@@ -15,7 +15,6 @@ from .._model.operations import (
     UNTIL_RENEWED,
     Acquire,
     Grant,
-    Operation,
     Pause,
     Rejection,
     Release,
@@ -25,7 +24,7 @@ from .._model.operations import (
 )
 from .._system.clock import ClockLike, reader_of, real_seconds, wait_clock_of
 from .._system.sleepers import Sleeper, run_to_end
-from .base import NEEDS_IO, Backend, Command, OnFailure, OnStoreError
+from .base import Backend, Command, OnceSent, OnFailure, OnStoreError
 from .batcher import Batcher
 from .connection import Connection
 from .memory.accounts import MemoryBackend, Unlimited, apply_in_memory
@@ -86,11 +85,8 @@ class SharedBackend(Backend):
             self._shared_settings.admitted += 1
         return answers[0]  # type: ignore[no-any-return]
 
-    def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
-        return NEEDS_IO
-
     async def execute(
-        self, commands: Sequence[Any], is_async: bool, meanwhile: Callable[[], None] | None = None
+        self, commands: Sequence[Any], is_async: bool, once_sent: OnceSent = None
     ) -> Sequence[Any]:
         request, batcher, slots_held = self._write(commands)
         if (outage := batcher.outage) and _have_fallbacks(commands) and not batcher.may_try():
@@ -99,8 +95,8 @@ class SharedBackend(Backend):
                     backend._note_failure(key, batcher, self._connection.as_raised(outage))
             if request.must_arrive:
                 batcher.send_later(request)
-            return self._fall_back(commands, request, meanwhile)
-        await batcher.deliver(request, is_async, meanwhile)
+            return self._fall_back(commands, request, once_sent)
+        await batcher.deliver(request, is_async, once_sent)
         if request.error:
             return self._after_failure(commands, request, batcher)
         for (backend, _, _), (address, operation), answer in zip(
@@ -117,7 +113,7 @@ class SharedBackend(Backend):
                 warn_of_lost_lease(address.name)
         return request.answers
 
-    def send_later(self, commands: Sequence[Command]) -> None:
+    def send_later(self, commands: Sequence[Command[Any]]) -> None:
         request, batcher, _ = self._write(commands)
         batcher.send_later(request)
 
@@ -200,10 +196,10 @@ class SharedBackend(Backend):
         return self._fall_back(commands, request, None)
 
     def _fall_back(
-        self, commands: Sequence[Any], request: Request, meanwhile: Callable[[], None] | None
+        self, commands: Sequence[Any], request: Request, once_sent: OnceSent
     ) -> Sequence[Any]:
-        if meanwhile:
-            meanwhile()
+        if once_sent:
+            once_sent()
         if isinstance(commands[0].operation, (Release, Renew, Pause, Reset)):
             return request.answers_to_a_repeat()
         answers = apply_in_memory(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NoReturn, TypeGuard
@@ -20,7 +20,7 @@ from ..._model.operations import PAID, Acquire, Inspect, Operation, Rejection, R
 from ..._system.clock import ClockLike, Timeline, uptime_ns, wait_clock_of
 from ..._system.locks import Guarded
 from ..._system.process import raise_if_from_signal
-from ..base import Backend, Command, OnFailure, OnStoreError, Store
+from ..base import Backend, Command, OnceSent, OnFailure, OnStoreError, Store
 from ..settings import Settings
 from .generations import Generations
 
@@ -189,17 +189,14 @@ class MemoryBackend(Backend, Guarded):
             return answer
 
     async def execute(
-        self,
-        commands: Sequence[Command],
-        is_async: bool,
-        meanwhile: Callable[[], None] | None = None,
+        self, commands: Sequence[Command[Any]], is_async: bool, once_sent: OnceSent = None
     ) -> Sequence[Any]:
         answers = apply_in_memory(commands)
-        if meanwhile:
-            meanwhile()
+        if once_sent:
+            once_sent()
         return answers
 
-    def send_later(self, commands: Sequence[Command]) -> None:
+    def send_later(self, commands: Sequence[Command[Any]]) -> None:
         apply_in_memory(commands)
 
     def reset_all(self) -> None:
