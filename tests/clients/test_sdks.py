@@ -109,7 +109,7 @@ def test_an_sdks_own_retries_pay_too():
 @pytest.mark.parametrize("sdk", [OpenAI, Anthropic])
 def test_two_models_with_limits_of_their_own_are_each_used(sdk, stream):
     cost, seconds = 500, 6
-    buckets, lock = {"tight": Leaky(4000, 2), "roomy": Leaky(30_000, 2)}, threading.Lock()
+    buckets, lock = {"tight": Leaky(4000, 2), "roomy": Leaky(12_000, 2)}, threading.Lock()
     served = Counter()
 
     def script(request):

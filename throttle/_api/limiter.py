@@ -343,7 +343,7 @@ class RateLimiter:
         call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), NO_END)
         call.is_async = is_async
         with call:
-            rejection = await call.try_acquire()
+            rejection = await call.acquire(raises=False)
         if rejection:
             name = call.levels[rejection.level].core.name
             return Rejected(rejection.retry_after, rejection.rule, name, rejection.reason)

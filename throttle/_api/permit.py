@@ -79,17 +79,19 @@ class Permit:
             self._is_granted = True
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         with self._granted("leave") as call:
-            run_to_end(call.finish_block(error))
+            run_to_end(call.finish_block(kind, error))
         self._guarded.clear()
 
     if not TYPE_CHECKING:
         __exit__ = _GuardedExit(__exit__)
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, trace: object
+    ) -> None:
         with self._granted("leave") as call:
-            await call.finish_block(error)
+            await call.finish_block(kind, error)
 
     def __repr__(self) -> str:
         granted = self._call is not None and self._is_granted

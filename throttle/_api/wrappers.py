@@ -203,7 +203,7 @@ def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, An
                 step, sent = inner.throw, error
             call.set_active(True)
     except BaseException as error:
-        run_to_end(call.finish_block(error))
+        run_to_end(call.finish_block(type(error), error))
         raise
 
 

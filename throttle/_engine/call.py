@@ -98,13 +98,8 @@ class Call:
         if kind is not None:
             self.cancel(may_wait=kind is not GeneratorExit)  # which the collector throws anywhere
 
-    async def acquire(self) -> None:
-        """Get the call admitted, waiting if it may, or raise."""
-        if rejection := await self.try_acquire():
-            raise exceeded(rejection, self.levels[0].key, self.levels[rejection.level].core.name)
-
-    async def try_acquire(self) -> Rejection | None:
-        """Get the call admitted, waiting if it may, or return why not."""
+    async def acquire(self, raises: bool = True) -> Rejection | None:
+        """Get the call admitted, waiting if it may. Raise, or else return, why not."""
         levels, options, waited = self.levels, self.options, 0
         blocks = options.mode == "block"
         is_rejected = was_counted = self.rejection is not None  # by a shortcut
@@ -140,6 +135,8 @@ class Call:
                 level.backend.settings.rejected += is_rejected - was_counted
         if levels[0].core.listeners.all:
             self._tell_of(rejection, waited)
+        if rejection and raises:
+            raise exceeded(rejection, levels[0].key, levels[rejection.level].core.name)
         return rejection
 
     async def finish(
@@ -160,19 +157,20 @@ class Call:
         is_refused = self._refusal or (self._pause and options.pause_is_refusal)
         goes_again = bool(is_refused and self._may_go_again(outcome))
         ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
-        await self._report(ends, self.is_async)
+        if commands := self._report(ends):
+            await self._send(commands, self.is_async)
+        self._after_report(ends)
         return goes_again and await self._acquire_again()
 
-    async def finish_block(self, error: BaseException | None) -> None:
-        """End the call as a block ends: normally, or by an exception."""
+    async def finish_block(self, kind: type[BaseException] | None, outcome: object = None) -> None:
+        """End the call as a block ends: normally, or by an exception of `kind`."""
         if self.state is CallState.OVER:
             return
-        if error is None:
-            await self.finish(Ending.RETURNED)
-        elif isinstance(error, Exception) and self.state is not CallState.WAITING:
-            await self.finish(Ending.FAILED, error)
+        if kind is None or (issubclass(kind, Exception) and self.state is not CallState.WAITING):
+            ending = Ending.FAILED if kind else Ending.RETURNED
+            await self.finish(ending, UNSEEN if outcome is None else outcome)
         else:
-            self.__exit__(type(error))
+            self.__exit__(kind)
 
     def cancel(self, may_wait: bool = False) -> None:
         """Give back whatever the call still has. Only a sync caller `may_wait` for the store."""
@@ -419,7 +417,7 @@ class Call:
         self.state, self.ending, self.id = CallState.WAITING, Ending.RUNNING, process.next_id()
         for level in self.levels:
             level.start_over()
-        if (refusal and not await self._back_off(refusal)) or await self.try_acquire():
+        if (refusal and not await self._back_off(refusal)) or await self.acquire(raises=False):
             self.cancel()
         return self.state is not CallState.OVER
 
@@ -442,37 +440,33 @@ class Call:
 
     # Telling the stores how far it has come.
 
-    async def _report(self, ends: bool, is_async: bool) -> None:
-        if commands := self._news(ends):
-            await self._send(commands, is_async)
-        self._after_report(ends)
-
     def _report_now(self, ends: bool, may_wait: bool) -> None:
-        """Do as `_report`, from code that cannot await."""
-        if not self.needs_io or (may_wait and not self.is_async):
-            run_to_end(self._report(ends, is_async=False))
-            return
-        if commands := self._news(ends):
+        """Report, from code that cannot await."""
+        commands = self._report(ends)
+        if commands and may_wait and not self.is_async:
+            run_to_end(self._send(commands, is_async=False))
+        elif commands:
             for group in in_groups(commands):
                 group[0].backend.send_later(group)
             self._has_sent_later = True
             self._wake_queues()
         self._after_report(ends)
 
-    def _news(self, ends: bool) -> list[Command[object]]:
+    def _report(self, ends: bool) -> list[Command[object]]:
+        """Tell the backends in memory. Return what is for the others."""
         options = self.options
-        commands: list[Command[object]] = []
+        later: list[Command[object]] = []
         if self._pause:  # First, so that nobody gets the freed slot in between.
             own, length, self._pause = self.levels[0], self._pause, 0
             reason = causes.ASKED_BY_VENDOR if options.pause_is_refusal else ""
-            commands.append(Command(own.backend, own.key, Pause(length, reason)))
+            own.tell(own.backend, Pause(length, reason), later)
             own.core.listeners.tell_of_pause(own.key, length)
         is_awaited = bool(options.hold or options.inner or self._has_sent_later)
         for level in self.levels:
             slot_id = level.give_up_slot() if ends and level.slot else 0
-            if release := level.release(self.id, self.ending, slot_id, even_so=is_awaited):
-                commands.append(Command(level.issuer, level.key, release))
-        return commands
+            if release := level.release(self.id, self.ending, slot_id, is_awaited):
+                level.tell(level.issuer, release, later)
+        return later
 
     async def _send(self, commands: Sequence[Command[object]], is_async: bool) -> None:
         for group in in_groups(commands):

@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Any
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
 from .._model.feedback import Feedback
-from .._model.operations import PAID, Acquire, Ending, Grant, Rejection, Release, Released
+from .._model.operations import (
+    PAID,
+    Acquire,
+    Ending,
+    Grant,
+    Operation,
+    Rejection,
+    Release,
+    Released,
+)
 from .._system.clock import WaitClock
-from ..stores.base import Command
+from ..stores.base import Backend, Command
 from .core import Core
 from .line import scheduler
 from .options import NO_END, CallOptions
@@ -150,6 +159,19 @@ class Level:
         holder.send_later([Command(holder, self.key, Release(0, PAID, Ending.RETURNED, slot_id))])
         self.wake_queue()
         return 0
+
+    def tell(
+        self, backend: Backend, operation: Operation[object], later: list[Command[object]]
+    ) -> None:
+        """Run an operation now if that takes no I/O, and else add it to `later`."""
+        if backend.needs_io:
+            later.append(Command(backend, self.key, operation))
+            return
+        answer = backend.execute_now(self.key, operation)
+        if self.acquire and self.acquire.refundable:
+            self.note_stamp(answer)
+        if self.callers.queues:
+            self.wake_queue()
 
     def note_stamp(self, answer: object) -> None:
         """Note when a release or a renewal says that the charge counts from, as a refund must."""

@@ -163,7 +163,7 @@ class Limits:
             call.prepare_repeat = None
             try:
                 with call:
-                    await call.finish_block(error)
+                    await call.finish_block(type(error), error)
             finally:
                 if response is not None:
                     await exchange.discard(response)

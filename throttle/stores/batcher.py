@@ -5,33 +5,61 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._model.errors import ThrottleError
 from .._model.events import log
 from .._system.clock import real_seconds
 from .._system.locks import Guarded
 from .._system.process import raise_if_from_signal, random_id
-from .._system.sleepers import ThreadSleeper, new_sleeper, nudge_all
+from .._system.sleepers import Sleeper, ThreadSleeper, new_sleeper, nudge_all
 from .._system.threads import Worker
+from .base import OnceSent
 from .requests import Driver, Request, Responses
 
 _MOST_RETRIES = 20_000
+_LINGER_PER_TRIP = 0.25  # so that a caller who does not come back costs the others little
 _SMALLEST_OVERLAP = 8  # requests, below which it does not pay to split a batch
-_DRIFT = 1.05  # of the quickest trip at each trip, so that a connection that has slowed is noticed
+_DRIFT = 1.05  # of the quickest trip at each trip, so that a link that has slowed is noticed
 
 # Seconds.
 _LONGEST_LINGER = 0.01
 _SLOW_TRIP = 0.001  # from which on batches overlap, where the driver allows
 _SHORTEST_LOOK = 0.0002  # for an answer, before seeing whether more requests have come
-_RETRY = 0.2  # between tries to deliver the retries
+_RETRY = 0.2  # between tries to deliver the retry queue
 _LEAST_COOLDOWN = 1.0  # between callers' tries of a store that is down
 _COOLDOWN_PER_FAILURE = 4  # times as long as the failure took
 _EXIT_TIMEOUTS = 4  # for which an exit waits for what must arrive, at most
-_EXIT_LOOK = 0.02  # between looks at whether the process may exit
+_EXIT_LOOK = 0.005  # between looks at whether everything has been sent
+
+
+class CircuitBreaker:
+    """Spares callers who have a fallback from waiting for a store that is down."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None  # the latest, while the store is down
+        self._cooldown = self._open_until = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self.error is not None and real_seconds() < self._open_until
+
+    def may_try(self) -> bool:
+        """Say whether a caller should try the store. One tries for all."""
+        if self.is_open:
+            return False
+        self._open_until = real_seconds() + self._cooldown
+        return True
+
+    def note_success(self) -> None:
+        self.error, self._cooldown = None, 0.0
+
+    def note_failure(self, error: Exception, took: float) -> None:
+        self._cooldown = max(self._cooldown, _LEAST_COOLDOWN, _COOLDOWN_PER_FAILURE * took)
+        self.error, self._open_until = error, real_seconds() + self._cooldown
 
 
 class _Trip(NamedTuple):
@@ -45,30 +73,30 @@ class _Trip(NamedTuple):
 class Batcher(Guarded):
     """One thread at a time is the `_sender`, so requests arrive, and are answered, in order.
 
-    A thread that finds the batcher idle carries its own request. Otherwise a worker does. What is
-    `_retries` could not be delivered, or undoes an acquire, and goes before the queue.
+    A thread that finds the batcher idle sends its own request. Otherwise a worker does. `_retries`
+    has what could not be delivered, or undoes an acquire, and goes before the queue. Batches to a
+    distant server overlap, which makes a third more calls for 200 tasks at 10 ms.
     """
 
     def __init__(self, driver: Driver) -> None:
         super().__init__()
         self.driver = driver
-        self._worker = Worker(self._step, "throttle-outbox")
+        self._worker = Worker(self._step, "throttle-batcher")
         # A multiprocessing child skips `atexit`, but every normal exit waits for such a thread.
         self._keeper = Worker(self._keep_alive, "throttle-keeper", keeps_process=True)
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.outage: Exception | None = None  # the latest error, while the store is down
+        self.breaker = CircuitBreaker()
         self._sender_id, self._serials = random_id(), count(1)
         self._queue: deque[Request] = deque()
         self._retries: deque[Request] = deque()
         self._trips: deque[_Trip] = deque()
+        self._quickest = 0.0  # of recent trips
         self._sender = 0
         self._in_time = self.driver.new_runner()
         self._expected = 0  # callers, of whom those just answered tend to be back at once
-        self._linger_until = self._retry_at = self._cooldown_until = self._cooldown = 0.0
-        self._keep_until = 0.0
-        self._quickest = 0.0  # of recent trips
+        self._linger_until = self._retry_at = self._keep_until = 0.0
 
     def send_later(self, request: Request) -> None:
         """Send a request that nobody waits for."""
@@ -76,15 +104,13 @@ class Batcher(Guarded):
             self._queue.append(request)
         self._send_unwatched(request.must_arrive)
 
-    async def deliver(
-        self, request: Request, is_async: bool, once_sent: Callable[[], None] | None = None
-    ) -> None:
+    async def deliver(self, request: Request, is_async: bool, once_sent: OnceSent = None) -> None:
         """Send a request, and wait until it has its answers or its error."""
         if not is_async and self.send_alone(request, once_sent):
             return
         if self._sender == threading.get_ident():
             raise ThrottleError("a limiter was used from inside its own store's work")
-        sleeper = request.sleeper = new_sleeper(is_async)
+        request.sleepers = [sleeper := new_sleeper(is_async)]
         try:
             with self.lock:
                 self._queue.append(request)
@@ -99,7 +125,7 @@ class Batcher(Guarded):
             self._abandon(request)
             raise
 
-    def send_alone(self, request: Request, once_sent: Callable[[], None] | None = None) -> bool:
+    def send_alone(self, request: Request, once_sent: OnceSent = None) -> bool:
         """Deliver a request in the calling thread, if the batcher is idle. Say whether it was."""
         try:
             with self.lock:
@@ -116,17 +142,13 @@ class Batcher(Guarded):
             raise
         return True
 
-    def is_resting(self) -> bool:
-        """Say whether the store is down, and it is too soon to try it again."""
-        return self.outage is not None and real_seconds() < self._cooldown_until
-
-    def may_try(self) -> bool:
-        """Say whether a caller who has a fallback should try the store. One tries for all."""
+    async def wait_for(self, request: Request, is_async: bool) -> None:
+        """Wait, for the timeout at most, until a request that is on its way is done."""
+        sleeper = new_sleeper(is_async)
         with self.lock:
-            if self.is_resting():
-                return False
-            self._cooldown_until = real_seconds() + self._cooldown
-            return True
+            request.sleepers = [*request.sleepers, sleeper]
+        if not request.is_done:
+            await sleeper.sleep(self.driver.timeout)
 
     def flush(self) -> None:
         """Wait, for the timeout at most, until nothing is left to send."""
@@ -134,7 +156,7 @@ class Batcher(Guarded):
         self._retry_at = 0.0
         while self._has_work() and real_seconds() < deadline:
             self._worker.wake()
-            sleeper.block(0.002)
+            sleeper.block(_EXIT_LOOK)
 
     def _has_work(self) -> bool:
         return bool(self._sender or self._queue or self._retries) and not self._retry_at
@@ -166,7 +188,7 @@ class Batcher(Guarded):
         self._send_unwatched(must_arrive=True)
 
     def _step(self) -> float | None:
-        depth = self.driver.depth if self._quickest > _SLOW_TRIP and not self.outage else 1
+        depth = self.driver.depth if self._quickest > _SLOW_TRIP and not self.breaker.error else 1
         with self.lock:
             if not self._trips:
                 if self._sender or not (self._queue or self._retries):
@@ -236,63 +258,61 @@ class Batcher(Guarded):
             nudge_all(answered)
 
     def _settle(
-        self, batch: Sequence[Request], responses: Sequence[Any], began: float
-    ) -> list[Any]:
-        """Give each request its outcome, and return the sleepers of those who wait."""
-        now, outage, failed, waiting = real_seconds(), None, [], []
-        for at, request in enumerate(batch):
-            if request.sleeper and not request.is_done:
-                waiting.append(request.sleeper)
-            if not isinstance(response := responses[at], Exception):
-                request.answers, request.is_done = response, True
+        self, batch: Sequence[Request], responses: Responses, began: float
+    ) -> list[Sleeper]:
+        """Give each request its response, and return the sleepers of those who wait."""
+        outage, failed, waiting = None, [], list[Sleeper]()
+        for request, response in zip(batch, responses, strict=True):
+            if not isinstance(response, Exception):
+                waiting += request.resolve(response)
                 if request.is_abandoned and (undo := request.undoing()):
                     self._retries.append(undo)
                 self._queue.extendleft(request.follow_ups)
                 continue
+            waiting += request.fail(response)
             if isinstance(response, self.driver.errors):
                 outage = response
                 failed.append((request, self.driver.may_have_run(response)))
-            if not request.is_done:
-                request.error, request.is_done = response, True
+        now = real_seconds()
         if outage is None:
-            self.outage, self._retry_at, self._cooldown = None, 0.0, 0.0
-            self._quickest = min(now - began, _DRIFT * self._quickest or math.inf)
-            away = sum(len(trip.requests) for trip in self._trips)
-            self._expected = len(self._queue) + away + (len(waiting) or 1)
-            if self._expected > 1 and not away:
-                self._expected = min(self._expected, self.driver.batch_size)
-                self._linger_until = now + min((now - began) / 4, _LONGEST_LINGER)
+            self.breaker.note_success()
+            self._retry_at = 0.0
+            self._expect_callers(len(waiting) or 1, now - began)
             return waiting
 
-        self.outage = outage
-        self._cooldown = max(self._cooldown, _LEAST_COOLDOWN, _COOLDOWN_PER_FAILURE * (now - began))
-        self._retry_at, self._cooldown_until = now + _RETRY, now + self._cooldown
+        self.breaker.note_failure(outage, now - began)
+        self._retry_at = now + _RETRY
         # Those who queued behind a timeout would only wait out one more, and those for whom the
         # batch had no room might never get past the retries.
         was_slow = now - began > self.driver.timeout / 2
         was_full = len(batch) == self.driver.batch_size
         while self._queue and (was_slow or (was_full and self._queue[0].written < began)):
-            request = self._queue.popleft()
-            request.error, request.is_done = outage, True
+            waiting += (request := self._queue.popleft()).fail(outage)
             failed.append((request, False))
-            waiting += [request.sleeper] if request.sleeper else []
         while self._trips:  # They would go the same way, and must not overtake the retries.
             self.driver.give_up()
             for request in self._trips.popleft().requests:
-                waiting += [request.sleeper] if request.sleeper and not request.is_done else []
-                request.error, request.is_done = outage, True
+                waiting += request.fail(outage)
                 failed.append((request, True))
+        self._keep_for_retry(failed)
+        return waiting
+
+    def _expect_callers(self, answered: int, took: float) -> None:
+        self._quickest = min(took, _DRIFT * self._quickest or math.inf)
+        away = sum(len(trip.requests) for trip in self._trips)
+        self._expected = len(self._queue) + away + answered
+        if self._expected > 1 and not away:
+            self._expected = min(self._expected, self.driver.batch_size)
+            self._linger_until = real_seconds() + min(_LINGER_PER_TRIP * took, _LONGEST_LINGER)
+
+    def _keep_for_retry(self, failed: Iterable[tuple[Request, bool]]) -> None:
         unsent, self._retries = self._retries, deque()
         for request, may_have_run in failed:
             self._recover(request, may_have_run)
-        self._retries = deque(
-            sorted([*self._retries, *unsent], key=lambda each: each.serial or math.inf)
-        )
-        if (excess := len(self._retries) - _MOST_RETRIES) > 0:
-            log.warning("a store is down, and %d endings or pauses for it were dropped", excess)
-            for _ in range(excess):
-                self._retries.popleft()
-        return waiting
+        retries = sorted([*self._retries, *unsent], key=lambda each: each.serial or math.inf)
+        self._retries = deque(retries[-_MOST_RETRIES:])
+        if dropped := len(retries) - len(self._retries):
+            log.warning("a store is down, and %d endings or pauses for it were dropped", dropped)
 
     def _recover(self, request: Request, may_have_run: bool) -> None:
         if request.must_arrive:

@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 
 from .._model.errors import StoreUnavailable
-from .._model.operations import Operation
+from .._model.operations import A, Operation
 from .._system.clock import real_seconds
 from .._system.locks import Guarded
 from .._system.process import raise_if_from_signal
 from .._system.sleepers import run_to_end
 from .batcher import Batcher
+from .maintenance import Maintenance
 from .requests import Address, CorruptAccount, Driver, Request
-from .upkeep import Leases, Watcher
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
 
@@ -32,8 +32,7 @@ class Connection(Guarded):
         self._by_node: dict[Hashable, Batcher] = {}
         # Threads hold on to what they serve, but not to this, so that it can go when unused.
         self.batcher_for = partial(_batcher_for, driver, self._by_node)
-        self.leases = Leases(driver.lease, partial(_send_later, driver, self._by_node))
-        self.watcher = Watcher(driver)
+        self.maintenance = Maintenance(driver, partial(_send_later, driver, self._by_node))
         self.settings_by_name: weakref.WeakValueDictionary[Hashable, Any] = (
             weakref.WeakValueDictionary()
         )
@@ -65,7 +64,7 @@ class Connection(Guarded):
             raise self.as_raised(error) from error
         return found, True
 
-    def run_all(self, parts: Sequence[tuple[Address, Operation[object]]]) -> list[Any]:
+    def run_all(self, parts: Sequence[tuple[Address, Operation[A]]]) -> list[A]:
         """Run many operations, each by itself. Return their answers, or raise the first error."""
         requests = [Request([part]) for part in parts]
         batchers = [self.batcher_for(address.id) for address, _ in parts]

@@ -1,4 +1,4 @@
-"""What travels to a shared store, and what carries it there."""
+"""What travels to a shared store, and the driver that sends it."""
 
 from __future__ import annotations
 
@@ -68,8 +68,8 @@ class Request:
     answers: Sequence[Any] = ()
     error: Exception | None = None
     is_done = is_abandoned = False
-    sleeper: Sleeper | None = None
-    sender = 0  # the thread of its own caller, if that carries it
+    sleepers: Sequence[Sleeper] = ()  # of those who wait for it
+    sender = 0  # the thread of its own caller, if that sends it
     on_answer: Callable[[Sequence[Any]], None] | None = None  # runs before its caller is woken
     follow_ups: Sequence[Request] = ()  # that the driver has made of its answers
     _in_doubt_since = 0.0
@@ -96,6 +96,18 @@ class Request:
             or (isinstance(first, Pause) and first.length is not None)
             or (isinstance(first, Renew) and not first.is_routine)
         )
+
+    def resolve(self, answers: Sequence[Any]) -> Sequence[Sleeper]:
+        """Give it its answers. Return those who have yet to hear that it is done."""
+        was_done, self.answers, self.is_done = self.is_done, answers, True
+        return () if was_done else self.sleepers
+
+    def fail(self, error: Exception) -> Sequence[Sleeper]:
+        """Do the same with an error. A retry keeps the first."""
+        if self.is_done:
+            return ()
+        self.error, self.is_done = error, True
+        return self.sleepers
 
     def plain_acquire(self) -> Acquire | None:
         """Return its operation, if that is one acquire that a bare meter could decide."""
@@ -132,17 +144,17 @@ class Request:
             self.parts = [(to, _without_refunds(each)) for to, each in self.parts]
         return age < lease or any(type(each) is Release and each.changes for _, each in self.parts)
 
-    def answers_to_a_repeat(self) -> list[Any]:
+    def answers_to_a_repeat(self) -> list[object]:
         """Return what stands for the answers when the store has run it before."""
-        ask_again = Rejection(0, None, Blocker.QUEUE, 0, causes.QUEUE)
-        return [
-            Released(each.grant.stamp, True)
-            if isinstance(each, Release)
-            else None
-            if not isinstance(each, Acquire)
-            else ask_again
-            for _, each in self.parts
-        ]
+        return [assumed_answer(operation) for _, operation in self.parts]
+
+
+def assumed_answer(operation: Operation[object]) -> object:
+    """Return an answer that does no harm, where the store's own is not known."""
+    if isinstance(operation, Release):
+        return Released(operation.grant.stamp, had_slot=True)
+    ask_again = Rejection(0, blocker=Blocker.QUEUE, cause=causes.QUEUE)
+    return ask_again if isinstance(operation, Acquire) else None
 
 
 def _without_refunds(release: Operation[object]) -> Operation[object]:
@@ -184,7 +196,7 @@ class Driver(ABC):
 
     @abstractmethod
     def send(self, batch: Sequence[Request], sender: int) -> Callable[[], Responses]:
-        """Have requests run in order. Return a function that waits for their outcomes."""
+        """Have requests run in order. Return a function that waits for their responses."""
 
     @abstractmethod
     def collect_notifications(self) -> list[bytes]:

@@ -14,8 +14,9 @@ from .._system.clock import ClockLike
 from .._system.process import preload
 from .base import Backend, OnFailure, OnStoreError, Store
 from .connection import Connection
+from .memory.accounts import MemoryBackend, Unlimited
 from .requests import Driver
-from .shared_accounts import SharedBackend
+from .shared_backend import FallbackBackend, SharedBackend
 
 _connections: WeakValueDictionary[Hashable, Connection] = WeakValueDictionary()
 
@@ -73,9 +74,12 @@ class SharedStore(Store):
     def _open(
         self, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
     ) -> Backend:
-        return SharedBackend(
-            self._connection, name, clock, type(self)._default_clock, mode, on_failure
-        )
+        details = (self._connection, name, clock, type(self)._default_clock, mode, on_failure)
+        if mode == "raise":
+            return SharedBackend(*details)
+        backend = FallbackBackend(*details)
+        backend.fallback = MemoryBackend(clock) if mode == "local" else Unlimited(None)
+        return backend
 
     def _check_key(self, key: Hashable) -> None:
         digest_of(key)

@@ -16,15 +16,14 @@ from .._model.keys import digest_of
 from .._model.operations import Field, Fields, SetFields
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
-from .._system.sleepers import new_sleeper, run_to_end
+from .._system.sleepers import run_to_end
 from .connection import Connection
 from .requests import Address, Request
 from .settings import LIMITER_FIELD, OVERRIDE_FIELD, PAUSE_FIELD, PROCESS_FIELD, Follower, Settings
 
 # Real seconds.
 _PERIOD = 1.0
-_TRUSTED = 1.8  # after which a call waits for a new copy, so that an order takes two at most
-_LOOK = 0.002  # between looks at whether that has come
+_TRUSTED = 1.8  # after which a call waits for a new copy, so that a change takes two at most
 
 _LISTED = 30 * DAY  # for which a limiter is listed after its last call
 _PRESENT = 10 * SECOND  # the same, for a process
@@ -77,25 +76,24 @@ class SharedSettings(Settings):
             return False
         batcher = self._connection.batcher_for(self._address.id)
         is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
-        if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.is_resting()):
+        if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.breaker.is_open):
             self._forks, self._written_at = process.forks, now if is_call else self._written_at
             self._reading = self._request(
                 SetFields(self._news() if is_call else {}, (OVERRIDE_FIELD, PAUSE_FIELD))
             )
             batcher.send_later(self._reading)
-        return now >= self._read_at + _TRUSTED and not batcher.outage
+        return now >= self._read_at + _TRUSTED and not batcher.breaker.error
 
     async def finish_reading(self, is_async: bool) -> None:
-        request, deadline = self._reading, real_seconds() + self._connection.driver.timeout
-        while request and not request.is_done and real_seconds() < deadline:
-            await new_sleeper(is_async).sleep(_LOOK)
+        if request := self._reading:
+            await self._connection.batcher_for(self._address.id).wait_for(request, is_async)
 
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
         request, batcher = (
             self._request(SetFields({}, None)),
             self._connection.batcher_for(self._address.id),
         )
-        if not batcher.outage:
+        if not batcher.breaker.error:
             await batcher.deliver(request, is_async)
         if not request.answers:
             return 0

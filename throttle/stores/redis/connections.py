@@ -6,7 +6,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import redis
@@ -90,10 +90,10 @@ class DirectDriver(RedisDriver):
         self.give_up()
 
     def _send(self, calls: Sequence[ScriptArguments], with_script: bool) -> _Sent:
-        commands = [("EVALSHA", SHA, len(keys), *keys, *arguments) for keys, arguments in calls]
+        packed = [b"".join(map(_packed, calls[with_script:]))]
         if with_script:
-            commands[0] = ("EVAL", SCRIPT, *commands[0][2:])
-        packed = self._connection.pack_commands(commands)
+            keys, arguments = calls[0]
+            packed[:0] = self._connection.pack_command("EVAL", SCRIPT, len(keys), *keys, *arguments)
         self._unread.append(sent := _Sent(calls))
         self._unclaimed += 1
         try:
@@ -254,6 +254,22 @@ class ClusterDriver(ClientDriver):
 
 
 _REDIRECTIONS = (AskError, ClusterDownError, TryAgainError)  # MovedError is an AskError.
+
+
+def _packed(call: ScriptArguments) -> bytes:
+    """Return the command as RESP. Packing it through redis-py adds a fifth to a plain call."""
+    keys, arguments = call
+    fields = keys + arguments
+    return _frame(len(keys), *map(len, fields)) % fields
+
+
+@lru_cache(maxsize=64)
+def _frame(keys: int, *lengths: int) -> bytes:
+    """Return the command, with a placeholder for each key and argument."""
+    known = (b"EVALSHA", SHA.encode(), b"%d" % keys)
+    head = b"".join(b"$%d\r\n%b\r\n" % (len(each), each) for each in known)
+    rest = b"".join(b"$%d\r\n%%b\r\n" % length for length in lengths)
+    return b"*%d\r\n%b%b" % (len(known) + len(lengths), head, rest)
 
 
 def _reply(read: Callable[..., Any], *args: object) -> Any:

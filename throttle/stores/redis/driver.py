@@ -44,7 +44,7 @@ class RedisDriver(Driver):
         self._inboxes = f"{prefix}:alerts:"
         self._skew = 0
         self._undelivered: deque[list[str]] = deque(maxlen=10_000)
-        self._relay = Worker(self._deliver_notifications, "throttle-alerts")
+        self._relay = Worker(self._deliver_notifications, "throttle-notifications")
         self._head = b"%%d,%%d,%d,%b,%b" % (
             lease,
             json.dumps(self.may_repeat).encode(),
@@ -160,7 +160,7 @@ class RedisDriver(Driver):
         return receive
 
     def _open(self, reply: list[Any], script_call: ScriptCall | None) -> list[Any]:
-        """Pass on the notifications in a reply, fold what it asks for, and return its outcomes."""
+        """Pass on the notifications in a reply, fold what it asks for, and return its responses."""
         notifications, to_fold, *responses = reply
         if notifications:
             self._undelivered += notifications
