@@ -12,10 +12,10 @@ from .._engine.call import Call
 from .._engine.config import Label, LimiterConfig, RulesOf, TierOf, Tiers, rules_from
 from .._engine.core import Core
 from .._engine.level import Level, levels_of
-from .._engine.line import scheduler
 from .._engine.options import NO_END, Mode, call_options
 from .._engine.policy import RuleSet
 from .._engine.queries import preview, snapshots_of, status_of, time_for
+from .._engine.queue import scheduler
 from .._model import checks
 from .._model.checks import (
     MAX_COUNT,

@@ -10,7 +10,7 @@ from .._system.locks import Guarded
 from .._system.sleepers import Sleeper
 from ..stores.base import Backend
 from .hosts import Hosts
-from .places import QueuesByKey
+from .queue import QueuesByKey
 from .slots import SlotUse
 
 _EVERY_KEY: Any = object()

@@ -23,9 +23,9 @@ from .callers import Callers, callers_of
 from .config import LimiterConfig
 from .hosts import Hosts
 from .labels import Labels
-from .line import scheduler
 from .listeners import Listeners
 from .policy import Policy
+from .queue import scheduler
 
 ParentKey = Callable[[Hashable], Hashable]
 Move = Callable[["Core"], Backend | None]  # gives a limiter another backend, or leaves it

@@ -22,10 +22,9 @@ from .._model.operations import (
 from .._system.clock import WaitClock
 from ..stores.base import Backend, Command
 from .core import Core
-from .line import scheduler
 from .options import NO_END, CallOptions
-from .places import QueueKind, Stage
 from .policy import RuleSet
+from .queue import QueueKind, Stage, scheduler
 from .slots import SlotUse
 
 if TYPE_CHECKING:

@@ -26,9 +26,7 @@ from ..stores.base import Command, in_groups
 from .core import Core
 from .forecast import time_under_rules
 from .level import Level, begin_reading_settings, clock_of, have_settings_changed, stages_of
-from .line import scheduler
-from .places import WaitQueue
-from .watchdog import patrol
+from .queue import WaitQueue, pass_over_stalled, scheduler
 
 
 async def snapshots_of(
@@ -77,10 +75,10 @@ def look_at_queues(
     if not any(level.callers.queues for level in levels):
         return positions, None
     with scheduler.lock:
-        scheduler.hear_from(loop := running_loop() if is_async else None)
+        scheduler.resume_loop(loop := running_loop() if is_async else None)
         for stage in stages_of(levels, has_end):
             if queue := stage.queue():
-                patrol(queue, loop)
+                pass_over_stalled(queue, loop)
             if not queue or queue.top_priority() < priority:
                 continue
             if queue.rejection and not queue.rejection.is_advisory:

@@ -19,12 +19,10 @@ from .._system.locks import put_off_if_locked
 from .._system.sleepers import Sleeper, new_sleeper, running_loop
 from ..stores.base import OnceSent
 from .level import Level, clock_of, stages_of
-from .line import scheduler
 from .options import CallOptions
-from .places import Stage, Waiter, WaitQueue
 from .queries import longest_behind, queued_behind, snapshots_of
+from .queue import Stage, Waiter, WaitQueue, scheduler, watch_mixed_queues
 from .slots import slots_left_open, slots_stuck_behind
-from .watchdog import watch_mixed_queues
 
 # Seconds.
 _LONG_WAIT = 3.0  # is worth a line in the log
@@ -96,7 +94,7 @@ class Wait:
                 if call.arrival < call.levels[0].core.cancelled_before:
                     call.rejection = queued_behind(*self._furthest_queue(), self.clock)
                     return call.rejection
-                if scheduler.check_in(waiter):
+                if scheduler.begin_asking(waiter):
                     blocked_by_vendor = waiter.path[0].blocked_by_vendor
                     call.waited_for_vendor += blocked_by_vendor - self.vendor_mark
                     self.vendor_mark = blocked_by_vendor
@@ -125,11 +123,11 @@ class Wait:
             return
         waiter = self.waiter
         scheduler.leave(waiter, has_passed)
-        if scheduler.away:
-            scheduler.hear_from(blocked_loop or waiter.sleeper.loop)
+        if scheduler.stalled_loops:
+            scheduler.resume_loop(blocked_loop or waiter.sleeper.loop)
         if scheduler.mixed:
             watch_mixed_queues()
-        if waiter.fates is not None:
+        if waiter.outage_groups is not None:
             for level in self.call.levels:
                 level.backend.unwatch(level.key, waiter.sleeper)
 
@@ -142,7 +140,9 @@ class Wait:
         stages = subqueue + stages_of(call.levels, call.options.has_end)
         waiter = Waiter(sleeper, stages, call.priority, call.order, deadline)
         if call.needs_io:
-            waiter.fates = [level.backend.fate_of(level.key) for level in call.levels]
+            waiter.outage_groups = [
+                level.backend.outage_group_of(level.key) for level in call.levels
+            ]
         return waiter
 
     def _learns(self) -> bool:
@@ -150,7 +150,7 @@ class Wait:
 
     async def _ask(self) -> Rejection | None:
         call, waiter = self.call, self.waiter
-        if waiter.fates is None:
+        if waiter.outage_groups is None:
             return await call.ask([PASSING_BY] * len(call.levels), call.options.is_patient)
         for level in call.levels:  # Before asking, or a notification could come in between.
             level.backend.watch(level.key, waiter.sleeper)
@@ -167,8 +167,8 @@ class Wait:
                 positions, call.options.is_patient, partial(scheduler.note_sent, waiter)
             )
         except StoreUnavailable as error:
-            if (fate := waiter.fates[call.stopped_at]) is not None:
-                scheduler.fail(waiter, fate, error)
+            if (outage_group := waiter.outage_groups[call.stopped_at]) is not None:
+                scheduler.fail(waiter, outage_group, error)
             raise
 
     def _move_to_subqueue(self, subqueue: int) -> bool:
@@ -286,7 +286,7 @@ class Wait:
             wait = min(wait, rejection.recheck)
         nap = min(self._nap(rejection), left / SECOND)
         blocked = (stage.kind.number or stage.level <= call.stopped_at for stage in waiter.stages)
-        if not scheduler.stall(
+        if not scheduler.note_rejection(
             waiter, 1 if rejection.subqueue else sum(map(bool, blocked)), rejection, due, nap
         ):
             return True

@@ -70,7 +70,7 @@ class Backend(ABC):
         """Return what is equal for accounts that can be changed in one atomic step."""
         return None
 
-    def fate_of(self, key: Hashable) -> Hashable:
+    def outage_group_of(self, key: Hashable) -> Hashable:
         """Return what is equal for accounts whose callers one outage makes raise, or None."""
         return None
 

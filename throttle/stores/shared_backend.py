@@ -137,7 +137,7 @@ class SharedBackend(Backend):
     def group_of(self, key: Hashable) -> Hashable:
         return self._connection.driver.group_of(self._address_of(key).id)
 
-    def fate_of(self, key: Hashable) -> Hashable:
+    def outage_group_of(self, key: Hashable) -> Hashable:
         return self.group_of(key)
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:
@@ -199,7 +199,7 @@ class FallbackBackend(SharedBackend):
             with suppress(StoreUnavailable):
                 super().reset_all()
 
-    def fate_of(self, key: Hashable) -> Hashable:
+    def outage_group_of(self, key: Hashable) -> Hashable:
         return None
 
     def issuer_of(self, grant: Grant) -> Backend:

@@ -1,0 +1,550 @@
+"""Who goes first. No I/O and no sleeping happen here.
+
+A caller waits in its key's queue by priority and then arrival. From the front it goes on to take
+turns with other keys at each parent. If a level refuses it, it leaves the queues above that one,
+so a key that its own limit stops holds up nobody.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from heapq import heapify, heappop, heappush
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from .._model import causes
+from .._model.errors import StoreUnavailable
+from .._model.operations import Rejection
+from .._system.clock import real_seconds
+from .._system.locks import Guarded
+from .._system.sleepers import Sleeper
+from .._system.threads import Worker
+
+_WIDEST = 4096
+
+
+class WaiterState(Enum):
+    """`Scheduler` makes every transition, and docs/architecture.md lists them."""
+
+    QUEUED = auto()
+    WOKEN = auto()
+    ASKING = auto()
+    SENT = auto()
+    SLEEPING = auto()
+    GONE = auto()
+
+
+HAS_TURN = (WaiterState.WOKEN, WaiterState.ASKING, WaiterState.SENT)
+
+
+class QueueKind(NamedTuple):
+    """Which of a key's queues. A call that is exempt, or has a slot, waits behind no others."""
+
+    is_exempt: bool = False
+    is_nested: bool = False
+    is_for_turns: bool = False  # of the keys that are within this one
+    number: int = 0  # if it is for calls that are stopped while the key's others go
+
+
+class Entry(NamedTuple):
+    """A waiter's claim in one queue. The least goes first."""
+
+    rank: int  # minus the priority
+    turn: float
+    order: int
+    waiter: Waiter
+
+
+QueuesByKey = dict[Hashable, dict[QueueKind, "WaitQueue"]]
+
+
+class Stage(NamedTuple):
+    """A queue that a call must get through, and what the call asks of that level."""
+
+    table: QueuesByKey
+    key: Hashable
+    kind: QueueKind
+    level: int
+    costs: Mapping[str, int]
+    slots: int = 0
+    weight: float = 0.0  # how far its turn puts back the next turn of its key
+
+    def queue(self) -> WaitQueue | None:
+        """Return the queue, if anyone is in it."""
+        kinds = self.table.get(self.key)
+        return kinds.get(self.kind) if kinds else None
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    """One caller, on its way through `stages`.
+
+    It has been let through each queue of its `path`, except the last if it has an `entry` there.
+    Once through them all it has its turn, and may ask the store. `deadline` is on the limiter's
+    clock, and `expected` is the real time by which it should be heard from. `outage_groups` are the
+    outages that it would share, and `dismissal` tells it to stop waiting.
+    """
+
+    sleeper: Sleeper
+    stages: list[Stage]
+    priority: int
+    order: int
+    deadline: int | None
+    outage_groups: list[Hashable] | None = None  # None if it asks without I/O
+    state: WaiterState = WaiterState.QUEUED
+    path: list[WaitQueue] = field(default_factory=list)
+    entry: Entry | None = None
+    expected: float = math.inf
+    dismissal: StoreUnavailable | Literal["late"] | None = None
+
+    def __lt__(self, other: Waiter) -> bool:
+        return False  # A retried call can tie with the entry that it left behind.
+
+
+class WaitQueue:
+    """The callers of one key and subqueue. It is blocked if it has a `rejection`, and else flowing.
+
+    Those at the `front` are asking, or on their way to a parent. A blocked queue
+    lets one through. A flowing queue on a shared store widens, so that they ask together.
+    """
+
+    def __init__(self, stage: Stage, loop: object) -> None:
+        self.stage = stage
+        self.members: dict[Waiter, Stage] = {}
+        self.front: dict[Waiter, Entry] = {}
+        self.costs: dict[str, int] = {}  # of all members
+        self.slots = 0
+        self._passes = self._last_run = 0  # since it was last blocked, and before that
+        self.width = 1
+        self.is_regrouping = False  # whether all who are through must be back before the next goes
+        self.rejection: Rejection | None = None
+        self.last_rejection: Rejection | None = None
+        self.due: int | None = None  # The front is certain not to pass before this time.
+        self.turn = 0.0  # that of the latest to pass
+        self.last_turn: tuple[WaitQueue | None, float] = (
+            None,
+            0.0,
+        )  # of its callers, in the next queue
+        self.loop = loop  # that of its first member
+        self.quiet_until: int | None = None  # for the log
+        self.has_warned = False
+        self.blocked_by_vendor = 0  # the time, in all, for which rejections have held it up
+        self._heap: list[Entry] = []
+        self._deadlines: list[tuple[int, int, Waiter]] = []
+
+    def add(self, waiter: Waiter, stage: Stage) -> None:
+        """Make `waiter` a member."""
+        self.members[waiter] = stage
+        self._count(stage, 1)
+        if waiter.deadline is not None:
+            if len(self._deadlines) > 2 * len(self.members):
+                kept = {
+                    (at, order, who) for at, order, who in self._deadlines if who in self.members
+                }
+                self._deadlines = sorted(kept)
+            heappush(self._deadlines, (waiter.deadline, waiter.order, waiter))
+
+    def remove(self, waiter: Waiter) -> None:
+        """Undo `add`. Its entry in the queue is dropped when it is come upon."""
+        self.front.pop(waiter, None)
+        if stage := self.members.pop(waiter, None):
+            self._count(stage, -1)
+        if len(self._heap) > 2 * len(self.members) + 32:
+            queue = [entry for entry in self._heap if entry.waiter.entry is entry]
+            heapify(queue)
+            self._heap = queue
+
+    def enqueue(self, entry: Entry) -> None:
+        """Have a member wait to be let through."""
+        heappush(self._heap, entry)
+        entry.waiter.entry = entry
+
+    def best_waiting(self) -> Entry | None:
+        """Return the entry that is to be let through next."""
+        queue = self._heap
+        while queue and queue[0].waiter.entry is not queue[0]:
+            heappop(queue)
+        return queue[0] if queue else None
+
+    def has_room(self) -> bool:
+        """Say whether one more may go through, and would be sure to ask after those who have."""
+        last = next(reversed(self.front), None)
+        if last is None:
+            return True
+        return (
+            len(self.front) < self.width
+            and last.state == WaiterState.SENT
+            and not self.is_regrouping
+        )
+
+    def move_to_front(self, entry: Entry) -> None:
+        """Move a member from the queue to the front."""
+        waiter = entry.waiter
+        self.front[waiter] = entry
+        waiter.entry = self.due = None
+        self.is_regrouping = False
+
+    def is_led_by(self, waiter: Waiter) -> bool:
+        """Say whether `waiter` is alone at the front, with nobody better in the queue."""
+        own, best = self.front.get(waiter), self.best_waiting()
+        return own is not None and len(self.front) == 1 and (best is None or own < best)
+
+    def top_priority(self) -> float:
+        """Return the highest priority of those whose event loops run."""
+        best = self.best_waiting()
+        ranks = [entry.rank for entry in (*self.front.values(), *([best] if best else ()))]
+        return -min(ranks, default=math.inf)
+
+    def flow(self, may_widen: bool) -> None:
+        """Note that the level had room for a caller."""
+        self.rejection = self.due = None
+        # After a wait, expect as many to pass as last time: for a paced key, that is one.
+        if may_widen:
+            self.width = min(_WIDEST, self.width + 1 if self._passes else max(1, self._last_run))
+        self._passes += 1
+
+    def block(self, rejection: Rejection) -> None:
+        """Note that a caller was rejected, here or further on."""
+        self._last_run = self._passes or self._last_run
+        self.rejection, self.width, self._passes = rejection, 1, 0
+        if rejection.cause != causes.QUEUE or not self.last_rejection:
+            self.last_rejection = rejection
+
+    def reject_until(self, due: int) -> None:
+        """Note that nobody passes before `due`, and tell those who cannot wait that long."""
+        self.due = due
+        while self._deadlines and self._deadlines[0][0] < due:
+            _, _, follower = heappop(self._deadlines)
+            if follower in self.members and follower not in self.front:
+                follower.dismissal = "late"
+                follower.sleeper.wake()
+
+    def _count(self, stage: Stage, sign: int) -> None:
+        costs = self.costs
+        for unit, cost in stage.costs.items():
+            costs[unit] = costs.get(unit, 0) + sign * cost
+        self.slots += sign * stage.slots
+
+
+class Scheduler(Guarded):
+    """The one lock over all queues, since a call's path can cross several limiters.
+
+    `stalled_loops` has the waiters set aside for each event loop that is not running.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.stalled_loops: dict[object, list[Waiter]] = {}
+        self.mixed: set[WaitQueue] = set()  # those with callers of several loops, or threads too
+        self._running: Waiter | None = None  # whose own caller holds the lock, and needs no waking
+
+    def join(self, waiter: Waiter, blocked_loop: object) -> None:
+        """Put `waiter` in its first queue. `blocked_loop` cannot run until its caller is done."""
+        with self.lock:
+            if blocked_loop is not None:
+                self.stalled_loops.setdefault(blocked_loop, [])
+            self._running = waiter
+            self._proceed(waiter)
+            self._running = None
+
+    def begin_asking(self, waiter: Waiter) -> bool:
+        """Note that the caller is running. Say whether it is to ask the store now."""
+        with self.lock:
+            self._running = waiter
+            if self.stalled_loops:
+                self.resume_loop(waiter.sleeper.loop)
+            if waiter.state == WaiterState.SLEEPING:
+                waiter.state = WaiterState.QUEUED
+                self._proceed(waiter)
+            self._running = None
+            if waiter.state not in HAS_TURN:
+                return False
+            waiter.state, waiter.dismissal, waiter.expected = (
+                WaiterState.ASKING,
+                None,
+                real_seconds(),
+            )
+            return True
+
+    def queues_led_by(self, waiter: Waiter) -> int:
+        """Count the queues, from its first on, that the caller alone is at the front of."""
+        with self.lock:
+            return len(list(takewhile(lambda queue: queue.is_led_by(waiter), waiter.path)))
+
+    def note_sent(self, waiter: Waiter) -> None:
+        """Note that nobody can overtake the caller's question now, so that the next may ask."""
+        with self.lock:
+            waiter.state = WaiterState.SENT if waiter.state == WaiterState.ASKING else waiter.state
+            for queue in waiter.path[:]:
+                if queue.width > 1:
+                    self.advance(queue)
+
+    def note_rejection(
+        self, waiter: Waiter, depth: int, rejection: Rejection, due: int, nap: float
+    ) -> bool:
+        """Note a rejection that blocks `depth` queues. Say whether the caller is to sit it out."""
+        with self.lock:
+            if waiter.state not in HAS_TURN:  # It was passed over meanwhile.
+                return False
+            for queue in waiter.path[depth:]:
+                if queue.rejection is None:
+                    queue.flow(waiter.outage_groups is not None)
+            self._leave_from(waiter, depth)
+            waiter.state, waiter.expected = WaiterState.SLEEPING, real_seconds() + nap
+            for queue in waiter.path:
+                queue.block(rejection)
+            self._recall_others(waiter)
+            for at, queue in enumerate(waiter.path):
+                if len(queue.front) > 1:
+                    self._recall(waiter, at)
+                    break
+            for queue in waiter.path[:]:
+                self.advance(queue)
+            if waiter.state == WaiterState.SLEEPING:
+                for queue in waiter.path:
+                    queue.reject_until(due)
+            return waiter.state == WaiterState.SLEEPING
+
+    def leave(self, waiter: Waiter, has_passed: bool = False) -> None:
+        """Take `waiter` out, and let the next move up. It can be repeated, after an interrupt."""
+        with self.lock:
+            was_sent, waiter.state = waiter.state == WaiterState.SENT, WaiterState.GONE
+            if was_sent and not has_passed:
+                self._recall_others(waiter)
+            if has_passed:
+                for queue in waiter.path:
+                    queue.flow(waiter.outage_groups is not None)
+                    if entry := queue.front.pop(waiter, None):
+                        queue.turn = max(queue.turn, entry.turn)
+            self._leave_from(waiter, 0)
+
+    def fail(self, waiter: Waiter, outage_group: Hashable, error: StoreUnavailable) -> None:
+        """Give a caller's error to those behind it who share its `outage_group`, and would time out."""
+        with self.lock:
+            for queue in waiter.path:
+                for member in queue.members:
+                    if outage_group in (member.outage_groups or ()):
+                        member.dismissal = error
+                        member.sleeper.wake()
+
+    def wake(self, table: QueuesByKey, key: Hashable, but: int = 0) -> None:
+        """Have those at the front of a key's queues ask again, `but` for the one of that order."""
+        with self.lock:
+            for queue in table.get(key, {}).values():
+                queue.due = None
+                for waiter in queue.front:
+                    if waiter.order != but:
+                        self._wake(waiter)
+
+    def wake_all(self, table: QueuesByKey, everyone: bool = False) -> None:
+        """Wake the front of each of a limiter's queues, or `everyone` in them."""
+        with self.lock:
+            for key, kinds in list(table.items()):
+                self.wake(table, key)
+                if everyone:
+                    for queue in kinds.values():
+                        for waiter in queue.members:
+                            waiter.sleeper.wake()
+
+    def count(self, table: QueuesByKey, key: Hashable, own_only: bool = False) -> int:
+        """Count a key's waiting callers, with those of the limiters within it or without."""
+        with self.lock:
+            members = [
+                queue.members
+                for kind, queue in table.get(key, {}).items()
+                if not (own_only and kind.is_for_turns)
+            ]
+            return len(members[0]) if len(members) == 1 else len(set().union(*members))
+
+    def waiters(self, table: QueuesByKey) -> list[tuple[Hashable, int, str]]:
+        """Return each key that has waiters, how many, and what stops most of them."""
+        with self.lock:
+            return [(key, self.count(table, key), self.reason(table, key)) for key in table]
+
+    def reason(self, table: QueuesByKey, key: Hashable) -> str:
+        """Return what stops the longest of a key's blocked queues, or ""."""
+        with self.lock:
+            stopped = [queue for queue in table.get(key, {}).values() if queue.last_rejection]
+            longest = max(stopped, key=lambda queue: len(queue.members), default=None)
+            return longest.last_rejection.reason if longest and longest.last_rejection else ""
+
+    def resume_loop(self, loop: object) -> None:
+        """Note that `loop` is running, so that its callers have their places back."""
+        with self.lock:
+            waiters = [
+                waiter
+                for waiter in self.stalled_loops.pop(loop, ())
+                if waiter.state != WaiterState.GONE
+            ]
+            for waiter in waiters:
+                waiter.path[0].enqueue(Entry(-waiter.priority, 0.0, waiter.order, waiter))
+            for queue in {waiter.path[0]: None for waiter in waiters}:
+                self.advance(queue)
+
+    def advance(self, queue: WaitQueue) -> None:
+        """Let through as many as there is room for, and swap the front for a better caller."""
+        if self.stalled_loops:
+            for waiter in [each for each in queue.front if each.sleeper.loop in self.stalled_loops]:
+                self._set_aside(waiter)
+        while best := queue.best_waiting():
+            waiter = best.waiter
+            if waiter.sleeper.loop in self.stalled_loops:
+                self._set_aside(waiter)
+            elif queue.has_room():
+                queue.move_to_front(best)
+                self._proceed(waiter)
+            elif queue.width == len(queue.front) == 1:
+                ((front, entry),) = queue.front.items()
+                if front.state in (WaiterState.ASKING, WaiterState.SENT) or entry < best:
+                    return
+                self._recall(front, front.path.index(queue))
+            else:
+                return
+
+    def _proceed(self, waiter: Waiter) -> None:
+        """Take a waiter that is through its path into the next queue, or give it its turn."""
+        if len(waiter.path) == len(waiter.stages):
+            waiter.state, waiter.expected = WaiterState.WOKEN, math.inf
+            self._wake(waiter)
+            return
+        stage, loop, turn = waiter.stages[len(waiter.path)], waiter.sleeper.loop, 0.0
+        queue = stage.queue() or WaitQueue(stage, loop)
+        if waiter.path:
+            # Fair queueing: a key's next turn is one cost after its last, or after the present.
+            where, last = waiter.path[-1].last_turn
+            turn = max(queue.turn, last if where is queue else 0.0) + stage.weight
+            waiter.path[-1].last_turn = (queue, turn)
+        waiter.path.append(queue)
+        waiter.expected = math.inf
+        stage.table.setdefault(stage.key, {})[stage.kind] = queue
+        queue.add(waiter, stage)
+        queue.enqueue(entry := Entry(-waiter.priority, turn, waiter.order, waiter))
+        if loop is not queue.loop:
+            self.mixed.add(queue)
+        self.advance(queue)
+        if queue.due is not None and waiter.entry is entry:
+            queue.reject_until(queue.due)
+
+    def _leave_from(self, waiter: Waiter, depth: int) -> None:
+        """Take a waiter out of the queues of its path from `depth` on."""
+        left, entry = waiter.path[depth:], waiter.entry
+        waiter.state = WaiterState.GONE if waiter.state == WaiterState.GONE else WaiterState.QUEUED
+        if left:
+            waiter.entry = None
+        for at, queue in enumerate(left, depth):
+            unused = queue.front.get(waiter) or (entry if queue is left[-1] else None)
+            where, last = waiter.path[at - 1].last_turn
+            if at and unused and where is queue:  # Its key keeps the turn that it did not use.
+                waiter.path[at - 1].last_turn = (
+                    queue,
+                    min(last, unused.turn - waiter.stages[at].weight),
+                )
+            queue.remove(waiter)
+        # The lowest first, so that a key's next caller is in time for its turn above.
+        for queue in left:
+            self.advance(queue)
+        for queue in left:
+            self._drop_if_empty(queue)
+        del waiter.path[depth:]
+
+    def _recall(self, waiter: Waiter, depth: int) -> None:
+        """Put a waiter that is through a queue back in that queue's queue."""
+        queue = waiter.path[depth]
+        if waiter.state == WaiterState.SLEEPING:
+            waiter.sleeper.wake()
+        self._leave_from(waiter, depth + 1)
+        queue.enqueue(queue.front.pop(waiter))
+
+    def _recall_others(self, waiter: Waiter) -> None:
+        """Take back all who are at the front beside `waiter`, and let in none until they are back.
+
+        A process has one remote waiter, so one of them may have been rejected and have no claim to
+        go next.
+        """
+        for queue in waiter.path:
+            queue.is_regrouping = len(queue.front) > 1
+        for queue in waiter.path[:]:
+            for other in [each for each in queue.front if each is not waiter]:
+                if other in queue.front and other.state not in (
+                    WaiterState.ASKING,
+                    WaiterState.SENT,
+                ):
+                    self._recall(other, other.path.index(queue))
+
+    def _set_aside(self, waiter: Waiter) -> None:
+        aside = self.stalled_loops[waiter.sleeper.loop]
+        if not aside:
+            waiter.sleeper.nudge()  # so that one of them checks in when the loop runs again
+        aside.append(waiter)
+        first = waiter.path[0]
+        self._leave_from(waiter, 1)
+        waiter.entry = None
+        if first.front.pop(waiter, None):
+            self.advance(first)
+
+    def _wake(self, waiter: Waiter) -> None:
+        if (
+            waiter.state not in (WaiterState.QUEUED, WaiterState.GONE)
+            and waiter is not self._running
+        ):
+            waiter.expected = min(waiter.expected, real_seconds())
+            waiter.sleeper.wake()
+
+    def _drop_if_empty(self, queue: WaitQueue) -> None:
+        stage = queue.stage
+        if not queue.members and stage.queue() is queue:
+            self.mixed.discard(queue)
+            del stage.table[stage.key][stage.kind]
+        if not stage.table.get(stage.key, True):
+            del stage.table[stage.key]
+
+
+scheduler = Scheduler()
+
+
+# Real seconds.
+_PATIENCE = 0.5  # that a caller at the front may be late
+_WATCH_PERIOD = 0.25
+
+
+def pass_over_stalled(queue: WaitQueue, running: object = None) -> None:
+    """Deal with those at the front of `queue` who will not act. The `running` loop's will."""
+    with scheduler.lock:
+        while stalled := [
+            waiter
+            for waiter in queue.front
+            if waiter.sleeper.is_gone()
+            or (
+                waiter.sleeper.loop not in (None, running)
+                and real_seconds() > waiter.expected + _PATIENCE
+            )
+        ]:
+            waiter = stalled[0]
+            if waiter.sleeper.is_gone():
+                scheduler.resume_loop(waiter.sleeper.loop)
+                scheduler.leave(waiter)
+            else:
+                scheduler.stalled_loops.setdefault(waiter.sleeper.loop, [])
+                scheduler.advance(queue)
+
+
+def watch_mixed_queues() -> None:
+    """Have a thread patrol for as long as one loop's callers can hold up others."""
+    if scheduler.mixed and not _watchdog.is_busy:
+        _watchdog.wake()
+
+
+def _watch() -> float | None:
+    with scheduler.lock:
+        for queue in list(scheduler.mixed):
+            pass_over_stalled(queue)
+        return _WATCH_PERIOD if scheduler.mixed else None
+
+
+_watchdog = Worker(_watch, "throttle-watchdog")
