@@ -7,9 +7,8 @@ from ._api.registry import Registry, registry
 from ._model import pickles as _pickles
 from ._model import results as _results
 from ._model.errors import LimiterRuleInvalidError, StoreUnavailable, ThrottleError
-from ._model.events import Event
 from ._model.feedback import Feedback, Quota
-from ._model.results import Allowed, Decision, RateLimitExceeded, Rejected, Status
+from ._model.results import Allowed, Decision, Event, RateLimitExceeded, Rejected, Status
 from ._model.rule import Rule
 from ._system.clock import Clock
 

@@ -11,7 +11,7 @@ from ._api.registry import Registry
 from ._api.registry import registry as default_registry
 from ._engine.call import count_running
 from ._engine.core import Core
-from ._model.events import Event, cause_of
+from ._model.results import Event, cause_of
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -42,7 +42,7 @@ def instrument(
     waits = meter.create_histogram(
         "throttle.wait.duration",
         "s",
-        "Time that calls spent in line",
+        "Time that calls spent in the queue",
         explicit_bucket_boundaries_advisory=_WAIT_BUCKETS,
     )
     pauses = meter.create_counter("throttle.pauses", "{pause}", "Pauses of a key")
@@ -81,7 +81,9 @@ def instrument(
 
     source = default_registry if registry is None else registry
     _observed.append((meter_provider, source))
-    count_calls("throttle.waiting", "Calls in line", lambda core: sum(w[1] for w in core.waiters()))
+    count_calls(
+        "throttle.waiting", "Calls in the queue", lambda core: sum(w[1] for w in core.waiters())
+    )
     count_calls("throttle.in_flight", "Calls running", count_running)
     unsubscribers = [source.subscribe(record)]
     return undo

@@ -6,8 +6,16 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
-from .._engine.config import OWN_MEMORY, Label, RulesOf, TierOf, Tiers
-from .._engine.options import CallOptions, Mode, call_options
+from .._engine.config import (
+    OWN_MEMORY,
+    CallOptions,
+    Label,
+    Mode,
+    RulesOf,
+    TierOf,
+    Tiers,
+    call_options,
+)
 from .._model.checks import REQUESTS, Cost, Duration, check_text, costs_of, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
@@ -16,11 +24,10 @@ from .._system.clock import ClockLike
 from ..stores.base import OnStoreError, Store
 from .factory import CallFactory, check_retries
 from .limiter import RateLimiter, Within, core_of
-from .proxy import Limited, factory_of
 from .registry import Registry, declare, knows, track
 from .registry import registry as default_registry
 from .selectors import Args, Kwargs, Parameters, Select
-from .targets import Function, function_of, kind_of, label_of, rebound_method
+from .targets import Function, Limited, factory_of, function_of, kind_of, label_of, rebound_method
 from .wrappers import Wrapper, wrapper_for
 
 F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
@@ -104,8 +111,8 @@ def rate_limited(
             "write @rate_limited(10, 60) for 10 calls in 60 seconds"
         )
     behaviour = call_options(mode, max_wait, hold, actual_cost, pause_on, retries)
-    home = default_registry if registry is None else registry
-    if not isinstance(home, Registry):
+    own_registry = default_registry if registry is None else registry
+    if not isinstance(own_registry, Registry):
         raise LimiterRuleInvalidError(f"registry is {registry!r}: use a throttle.Registry()")
     if is_async is not None and not isinstance(is_async, bool):
         raise LimiterRuleInvalidError(f"is_async is {is_async!r}: use True or False")
@@ -166,16 +173,16 @@ def rate_limited(
             is_keyless=key is None,
         )
         if name is not None:
-            factory.find_limiter = _joining(factory, home, name)
-            if defined := declare(home, name, model, function, keyed=key is not None):
+            factory.find_limiter = _joining(factory, own_registry, name)
+            if defined := declare(own_registry, name, model, function, keyed=key is not None):
                 factory.bind(defined)
         elif model is not None:
             # A label is no name: functions that share one must not share a store's accounts.
             own = core_of(model).config.keywords()
             own.update(name=label, store=store and OWN_MEMORY)
-            track(home, factory.bind(model if limiter else RateLimiter(**own)))
+            track(own_registry, factory.bind(model if limiter else RateLimiter(**own)))
         else:
-            factory.find_limiter = _selecting(parameters.compile(limiter, "limiter"), home)
+            factory.find_limiter = _selecting(parameters.compile(limiter, "limiter"), own_registry)
         return wrapper_for(function, kind, factory), factory
 
     by_method: dict[object, tuple[Wrapper, CallFactory]] = {}

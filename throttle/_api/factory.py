@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 from .._engine.call import Call, exceeded
+from .._engine.config import CallOptions
 from .._engine.core import Core
 from .._engine.level import levels_of
-from .._engine.options import CallOptions
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import PAID, Rejection
 from .limiter import RateLimiter, core_of
-from .repeats import prepare_repeat
-from .rewinding import Rewinder
+from .repeats import Rewinder, prepare_repeat
 from .selectors import Args, Kwargs, Select
 
 _NOT_PLAIN = -1

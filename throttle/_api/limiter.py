@@ -9,10 +9,19 @@ from reprlib import repr as brief
 from typing import Any, Self
 
 from .._engine.call import Call
-from .._engine.config import Label, LimiterConfig, RulesOf, TierOf, Tiers, rules_from
+from .._engine.config import (
+    NO_END,
+    Label,
+    LimiterConfig,
+    Mode,
+    RulesOf,
+    TierOf,
+    Tiers,
+    call_options,
+    rules_from,
+)
 from .._engine.core import Core
 from .._engine.level import Level, levels_of
-from .._engine.options import NO_END, Mode, call_options
 from .._engine.policy import RuleSet
 from .._engine.queries import preview, snapshots_of, status_of, time_for
 from .._engine.queue import scheduler
@@ -37,7 +46,7 @@ from .._model.rule import Algorithm, Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnStoreError, Store, is_shared
-from ..stores.memory.accounts import MemoryBackend
+from ..stores.memory import MemoryBackend
 from ..stores.settings import PAUSE_FIELD, Setting, override_field
 from .permit import Permit
 

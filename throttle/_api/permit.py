@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from .._engine.call import Call
+from .._engine.config import CallOptions
 from .._engine.level import Level
-from .._engine.options import CallOptions
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
 from .._system.sleepers import run_to_end

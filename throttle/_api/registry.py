@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from .._engine.config import LimiterConfig
 from .._model.checks import check_callback
 from .._model.errors import LimiterRuleInvalidError
-from .._model.events import Listener
-from .._system.locks import Guarded
+from .._model.results import Listener
+from .._system.process import Guarded
 from .limiter import RateLimiter, core_of, parent_of
 
 _serials = count()

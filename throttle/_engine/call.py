@@ -13,7 +13,6 @@ from weakref import ref
 from .._model import causes
 from .._model.checks import SECOND, Cost
 from .._model.errors import StoreUnavailable
-from .._model.events import Event, log
 from .._model.feedback import NOTHING_AMISS, Feedback
 from .._model.operations import (
     PASSING_BY,
@@ -30,17 +29,16 @@ from .._model.operations import (
     Role,
     undoing,
 )
-from .._model.results import RateLimitExceeded
-from .._system.locks import put_off_if_locked
-from .._system.process import process, raise_if_from_signal
+from .._model.results import Event, RateLimitExceeded, log
+from .._system.process import process, put_off_if_locked, raise_if_from_signal
 from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnceSent, in_groups
 from . import outcomes
+from .callers import SlotUse, enclosing_slot, generator_around
+from .config import CallOptions
 from .core import Core
 from .level import Level, begin_reading_settings, clock_of, have_settings_changed
-from .options import CallOptions
 from .queries import longest_behind, look_at_queues, snapshots_of
-from .slots import SlotUse, enclosing_slot, generator_around
 from .wait import Wait, back_off
 
 UNSEEN: Any = object()  # the outcome of a block, or of a call that was cut short

@@ -1,19 +1,27 @@
-"""A limiter's options, checked."""
+"""Options, checked: a limiter's, and those of a decorator, permit or client's calls."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from reprlib import repr as brief
-from typing import Any, get_args
+from typing import Any, Literal, NamedTuple, get_args
+from urllib.parse import unquote
 
-from .._model.checks import Duration, check_callback, check_choice, check_text, whole
+from .._model.checks import (
+    Cost,
+    Duration,
+    check_callback,
+    check_choice,
+    check_text,
+    duration,
+    whole,
+)
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Period, Rule, Rules, as_rules
 from .._system.clock import ClockLike, reader_of
-from ..stores.base import OnStoreError, Store, is_shared
-from ..stores.urls import store_from
+from ..stores.base import POSTGRES_SCHEMES, REDIS_SCHEMES, OnStoreError, Store, is_shared
 
 Tiers = Mapping[str, Rules]
 TierOf = Callable[[Any], str]
@@ -139,3 +147,96 @@ def rules_from(
             "give those, or put it in each Rule"
         )
     return given_rules  # type: ignore[return-value]
+
+
+Mode = Literal["raise", "block"]
+_MODES = get_args(Mode)
+
+
+class CallOptions(NamedTuple):
+    """Times are microseconds. `call_options` makes one of what a user gave."""
+
+    mode: Mode = "raise"
+    max_wait: int | None = None
+    hold: int = 0
+    actual_cost: Callable[[Any], Cost | None] | None = None
+    pause_on: Callable[[Any], Duration | None] | None = None
+    retries: int = 0
+    is_estimate: bool = False  # whether a refund is likely enough to be worth waiting for
+    refundable: bool = False
+    has_end: bool = True  # Only then does it take a slot, or teach anything.
+    nests: bool = True  # whether it may share the slot of a call that it is made from
+    pause_is_refusal: bool = False  # whether `pause_on` tells refusals, where no learner does
+    max_vendor_wait: int | None = None  # in all, for what the vendor asks
+    inner: CallOptions | None = None  # of a decorator below, at or below which a call may wait
+    is_inner: bool = False
+
+    @property
+    def is_patient(self) -> bool:
+        return self.mode == "block" and self.max_wait != 0
+
+
+NO_END = CallOptions(has_end=False, nests=False)  # as with `request`
+
+
+def call_options(
+    mode: Mode,
+    max_wait: Duration | None,
+    hold: Duration,
+    actual_cost: Callable[[Any], Cost | None] | None = None,
+    pause_on: Callable[[Any], Duration | None] | None = None,
+    retries: int = 0,
+) -> CallOptions:
+    """Check the options that users give."""
+    check_choice(mode, "mode", _MODES)
+    retries = whole(retries, "retries", least=0)
+    for what, value in (("max_wait", max_wait), ("retries", retries or None)):
+        if value is not None and mode != "block":
+            raise LimiterRuleInvalidError(
+                f"{what}={value!r} means nothing in mode {mode!r}: drop it, or pass mode='block'"
+            )
+    for what, callback in (("actual_cost", actual_cost), ("pause_on", pause_on)):
+        if callback is not None:
+            check_callback(callback, what)
+    return CallOptions(
+        mode,
+        None if max_wait is None else duration(max_wait, "max_wait"),
+        duration(hold, "hold"),
+        actual_cost,
+        pause_on,
+        retries,
+        is_estimate=actual_cost is not None,
+        refundable=actual_cost is not None,
+    )
+
+
+def store_from(store: object) -> Store | None:
+    """Return the store, or None for a limiter's own memory. No error shows a URL's password."""
+    if store is None or isinstance(store, Store):
+        return store
+    if store == "memory://":
+        return None
+    if not isinstance(store, str):
+        raise LimiterRuleInvalidError(
+            f"store is a {type(store).__name__}: use a URL, or wrap it as SQLiteStore(path), "
+            "RedisStore(client) or PostgresStore(pool) from throttle.stores"
+        )
+    scheme, separator, rest = store.partition("://")
+    if scheme == "sqlite" and rest.startswith("/") and "?" not in rest:
+        from ..stores.sql.sqlite import SQLiteStore
+
+        return SQLiteStore(unquote(rest[1:]))
+    if separator and scheme in REDIS_SCHEMES:
+        from ..stores.redis.store import RedisStore
+
+        return RedisStore(store)
+    if separator and scheme in POSTGRES_SCHEMES:
+        from ..stores.sql.postgres_store import PostgresStore
+
+        return PostgresStore(store)
+    shown = f"'{scheme}://...'" if separator and scheme.replace("+", "").isalnum() else "not a URL"
+    raise LimiterRuleInvalidError(
+        f"store is {shown}: use memory://, sqlite:///relative.db, sqlite:////absolute.db, "
+        "postgresql://host/database, redis://host:6379/0, rediss://, valkey://, unix:// or "
+        "redis+cluster://"
+    )

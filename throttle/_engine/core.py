@@ -11,18 +11,16 @@ from weakref import WeakSet
 from .._model.charges import Charges
 from .._model.checks import Cost, check_choice
 from .._model.errors import LimiterRuleInvalidError
-from .._model.events import Listener, log
 from .._model.keys import check_hashable
+from .._model.results import Listener, log
 from .._model.rule import rules_to_json
 from .._system.clock import ClockLike
-from .._system.locks import Guarded
-from .._system.process import is_worker, process
+from .._system.process import Guarded, is_worker, process
 from ..stores.base import Backend, Store, key_check_of, open_backend
-from ..stores.memory.accounts import MemoryBackend
+from ..stores.memory import MemoryBackend
 from .callers import Callers, callers_of
 from .config import LimiterConfig
-from .hosts import Hosts
-from .labels import Labels
+from .keys import Hosts, Labels
 from .listeners import Listeners
 from .policy import Policy
 from .queue import scheduler
@@ -38,9 +36,9 @@ class Core:
     """What calls pass through.
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
-    `backend.try_acquire`. The table stays empty if the limiter uses a feature that needs more. A
-    limiter `is_simple` if admitting a call involves no I/O, no parent and no setting. `policy` is
-    `own_policy`, unless that is overridden.
+    `backend.try_acquire`. The table stays empty if the limiter uses a feature that needs more.
+    Answer limiter `is_simple` if admitting a call involves no I/O, no parent and no setting.
+    `policy` is `own_policy`, unless that is overridden.
     """
 
     def __init__(

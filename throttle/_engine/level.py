@@ -21,11 +21,11 @@ from .._model.operations import (
 )
 from .._system.clock import WaitClock
 from ..stores.base import Backend, Command
+from .callers import SlotUse
+from .config import NO_END, CallOptions
 from .core import Core
-from .options import NO_END, CallOptions
 from .policy import RuleSet
 from .queue import QueueKind, Stage, scheduler
-from .slots import SlotUse
 
 if TYPE_CHECKING:
     from .._learning.calls import LearningCall

@@ -6,8 +6,8 @@ from weakref import ref
 
 from .._model import causes
 from .._model.checks import SECOND, Cost
-from .._model.events import Event, Listener, log
 from .._model.operations import Rejection
+from .._model.results import Event, Listener, log
 from .._system.process import raise_if_from_signal
 
 T = TypeVar("T")

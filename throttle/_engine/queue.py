@@ -1,7 +1,7 @@
 """Who goes first. No I/O and no sleeping happen here.
 
 A caller waits in its key's queue by priority and then arrival. From the front it goes on to take
-turns with other keys at each parent. If a level refuses it, it leaves the queues above that one,
+turns with other keys at each parent. If a level rejects it, it leaves the queues above that one,
 so a key that its own limit stops holds up nobody.
 """
 
@@ -19,7 +19,7 @@ from .._model import causes
 from .._model.errors import StoreUnavailable
 from .._model.operations import Rejection
 from .._system.clock import real_seconds
-from .._system.locks import Guarded
+from .._system.process import Guarded
 from .._system.sleepers import Sleeper
 from .._system.threads import Worker
 
@@ -325,7 +325,7 @@ class Scheduler(Guarded):
             self._leave_from(waiter, 0)
 
     def fail(self, waiter: Waiter, outage_group: Hashable, error: StoreUnavailable) -> None:
-        """Give a caller's error to those behind it who share its `outage_group`, and would time out."""
+        """Give a caller's error to those behind it in its `outage_group`, who would time out."""
         with self.lock:
             for queue in waiter.path:
                 for member in queue.members:

@@ -12,17 +12,17 @@ from typing import Protocol
 from .._model import causes
 from .._model.checks import SECOND, Cost
 from .._model.errors import StoreUnavailable, ThrottleError
-from .._model.events import log
 from .._model.operations import PASSING_BY, Blocker, Position, Rejection, Role
+from .._model.results import log
 from .._system.clock import WaitClock, real_seconds
-from .._system.locks import put_off_if_locked
+from .._system.process import put_off_if_locked
 from .._system.sleepers import Sleeper, new_sleeper, running_loop
 from ..stores.base import OnceSent
+from .callers import slots_left_open, slots_stuck_behind
+from .config import CallOptions
 from .level import Level, clock_of, stages_of
-from .options import CallOptions
 from .queries import longest_behind, queued_behind, snapshots_of
 from .queue import Stage, Waiter, WaitQueue, scheduler, watch_mixed_queues
-from .slots import slots_left_open, slots_stuck_behind
 
 # Seconds.
 _LONG_WAIT = 3.0  # is worth a line in the log

@@ -1,4 +1,4 @@
-"""One scope's learner: it hears of each call, and says which limits the next must pass."""
+"""One scope's learner: it observes each call, and says which limits the next must pass."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .._model import causes
 from .._model.feedback import MAX_PAUSE, MOST_QUOTAS
 from .._model.results import Learned
 from . import tuning
-from .backoff import Backoff, Episode
+from .backoff import ANYONE, Backoff, Episode, Scouting
 from .directory import Directory
 from .features import words_for
 from .inferred import Inference, InferredLimit
@@ -18,8 +18,35 @@ from .messages import Departure, ReplyKind, SortedReply
 from .models import Concurrency
 from .observations import History, Observation, Timing
 from .reported import ReportedQuota
-from .scouting import ANYONE, Scouting
-from .slow_start import SlowStart
+
+
+@dataclass(slots=True)
+class SlowStart:
+    """Limits how many calls may be unanswered at once.
+
+    A refusal comes back within a trip, so only calls younger than that count.
+    """
+
+    log: Log = field(default_factory=lambda: Log(tuning.FIRST_CALLS, tuning.USUAL_TRIP))
+    trusted: int = 0  # calls that have left since a refusal last came as a surprise
+    is_quick: bool = True  # until the host shows any limit
+
+    def limit(self) -> LearnedLimit:
+        return LearnedLimit(causes.SLOW_START, log=self.log)
+
+    def adjust(self, trip: float, room: float, has_limit: bool) -> None:
+        """Allow what the calls so far have earned. `room` is what reported quotas have left."""
+        if self.is_quick:
+            (first, most), (early, late) = tuning.QUICK_CALLS, tuning.QUICK_ACCEPTED_PER_CALL
+            size = min(first + self.trusted // early, most) + self.trusted // late
+            self.log.size, self.log.span = size, tuning.QUICK_STEP
+            return
+        earned = self.trusted // tuning.ACCEPTED_PER_CALL_AT_A_LIMIT
+        if not has_limit:
+            reported = min(room // tuning.REPORTED_PER_CALL, tuning.MOST_REPORTED_CALLS)
+            earned = self.trusted // tuning.ACCEPTED_PER_CALL + int(reported)
+        self.log.size, self.log.span = tuning.FIRST_CALLS + earned, trip
+
 
 _UNREADABLE = "no reply could be read: return the response, or raise an error that has it"
 

@@ -137,8 +137,9 @@ class Concurrency:
 class Window:
     """Hypothesis: `count` calls in one of the usual windows, at whatever pace.
 
-    The true rule is among those that explain every refusal, so obey the most generous of them. A
-    wrong one is soon refused, and drops out. Bursts stay allowed, and idle time needs no care.
+    The true rule is among those that explain every refusal, so obey the most generous of them.
+    Answer wrong one is soon refused, and drops out. Bursts stay allowed, and idle time needs no
+    care.
     """
 
     count: int

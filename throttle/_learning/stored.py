@@ -10,16 +10,14 @@ from zlib import crc32
 
 from .._model import causes
 from . import tuning
-from .backoff import Backoff, Episode
+from .backoff import Backoff, Episode, Scouting
 from .directory import Directory, Group, Route
 from .inferred import Inference, InferredLimit, Test
-from .learner import Learner
+from .learner import Learner, SlowStart
 from .limits import UNLIMITED, Bucket, LearnedLimit, Log
 from .models import Concurrency, Model, Pace, Refusals, Window
 from .observations import History, Timing
 from .reported import ReportedQuota
-from .scouting import Scouting
-from .slow_start import SlowStart
 
 _TYPES: list[Any] = [
     *(Learner, Directory, Group, Route, SlowStart, ReportedQuota, Backoff, Episode, Scouting),

@@ -11,8 +11,8 @@ from .._model.checks import MAX_WAIT
 from .._model.operations import (
     ADMITTED,
     PAID,
-    A,
     Acquire,
+    Answer,
     Blocker,
     Field,
     Fields,
@@ -82,9 +82,9 @@ class Account(Usage):
         if self.remote_queue and self.remote_queue.by_owner:
             self.remote_queue.expire(now)
 
-    def apply(self, operation: Operation[A], now: int) -> A:
+    def apply(self, operation: Operation[Answer], now: int) -> Answer:
         """Run one operation, and return its answer."""
-        answer: A = _METHODS[type(operation)](self, operation, now)
+        answer: Answer = _METHODS[type(operation)](self, operation, now)
         return answer
 
     def judge(

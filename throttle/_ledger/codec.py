@@ -7,13 +7,9 @@ from typing import Any
 
 from .._model.charges import Rate, rate_for
 from .account import Account, Paused
-from .algorithms import METERS
-from .fixed_window import FixedWindow
-from .holds import Held, Holds
-from .meter import Meter
+from .meters import METERS, WIDTH, FixedWindow, Meter, SlidingWindow, TokenBucket
 from .remote_queue import RemoteWaiter
-from .sliding_window import WIDTH, SlidingWindow
-from .token_bucket import TokenBucket
+from .usage import Held, Holds
 
 
 class Logs(ABC):

@@ -16,7 +16,7 @@ from .checks import MAX_WAIT, SECOND
 from .results import Learned
 from .rule import Rule
 
-A = TypeVar("A", covariant=True)
+Answer = TypeVar("Answer", covariant=True)
 
 MIN_HINT = SECOND // 20
 UNTIL_RENEWED = -1  # as a hold: it lasts until a `Renew` gives it a length
@@ -179,8 +179,8 @@ class Field(NamedTuple):
 Fields = Mapping[str, Field]
 
 
-class Operation(Generic[A]):
-    """Something that a store does to one account. `A` is the type of its answer.
+class Operation(Generic[Answer]):
+    """Something that a store does to one account. `Answer` is what it gives.
 
     In each, `learning` is opaque: only `_learning` makes or reads it.
     """

@@ -1,9 +1,13 @@
-"""The answers that a limiter gives."""
+"""What a limiter gives its users: answers, the error of a rejection, and events."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .checks import Cost
 from .errors import ThrottleError
 from .feedback import Quota
 from .pickles import loads_older_pickles
@@ -21,12 +25,12 @@ class Allowed:
 @loads_older_pickles
 @dataclass(frozen=True, slots=True)
 class Rejected:
-    """The call was refused, and spent nothing. Falsy.
+    """The call was rejected, and spent nothing. Falsy.
 
     Attributes:
         retry_after: Seconds until the same call would pass.
         rule: The rule with the longest wait, or None if no rule is the cause.
-        name: The name of the limiter that refused, which may be a parent.
+        name: The name of the limiter that rejected it, which may be a parent.
         reason: A few words on what stops the call, for people.
     """
 
@@ -100,12 +104,12 @@ class Status:
 
 
 class RateLimitExceeded(ThrottleError):
-    """A call was refused, and spent nothing.
+    """A call was rejected, and spent nothing.
 
     Attributes:
         retry_after: Seconds until the same call would pass.
         key: The call's key. It may be a secret, so messages and pickles leave it out.
-        name: The name of the limiter that refused, which may be a parent.
+        name: The name of the limiter that rejected it, which may be a parent.
         rule: The rule with the longest wait, or None if no rule is the cause.
         reason: A few words on what stops the call, for people.
     """
@@ -135,3 +139,43 @@ class RateLimitExceeded(ThrottleError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.retry_after,), {**vars(self), "key": None}
+
+
+Kind = Literal["allowed", "rejected", "paused", "store_error", "refused_by_server"]
+
+log = logging.getLogger("throttle")
+
+
+@loads_older_pickles
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that a limiter did.
+
+    Attributes:
+        kind: "allowed", "rejected", "paused", "store_error" or "refused_by_server".
+        name: The limiter's name. For a rejection, it is that of the level that rejected it.
+        key: The key. It may be a secret, so the `repr` leaves it out.
+        cost: The cost as the call gave it; 0 for a pause or a store error.
+        waited: Seconds that the call spent in the queue.
+        retry_after: Seconds to a retry when rejected, the pause's length when paused, else None.
+        rule: The rule with the longest wait, when one rejected the call.
+        reason: A few words on what rejected the call or paused the key, or "".
+    """
+
+    kind: Kind
+    name: str | None
+    key: Hashable = field(repr=False)
+    cost: Cost = 0
+    waited: float = 0.0
+    retry_after: float | None = None
+    rule: Rule | None = field(default=None, compare=False)
+    reason: str = field(default="", compare=False)
+    _cause: str = field(default="", compare=False, repr=False)
+
+
+def cause_of(event: Event) -> str:
+    """Return the kind of its reason."""
+    return event._cause
+
+
+Listener = Callable[[Event], object]

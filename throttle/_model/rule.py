@@ -34,7 +34,7 @@ class Rule:
             "hour", "day", "week" or "month" (30 days without a zone). Reads back as seconds.
         algorithm: "sliding_window" (the default), "token_bucket" or "fixed_window".
         capacity: What a token bucket holds when full; `max_requests` if not given.
-        burst: A separate quota that pays for calls which this rule refuses.
+        burst: A separate quota that pays for calls which this rule rejects.
         unit: What is counted, as named in a call's cost.
         zone: An IANA time zone. The count then resets on that zone's clock and calendar.
     """
@@ -117,7 +117,7 @@ def as_rules(rules: object, what: str) -> tuple[Rule, ...]:
 
 
 def rules_to_json(rules: Iterable[Rule]) -> list[dict[str, Any]]:
-    """Return rules as plain values, for a limiter's record."""
+    """Return rules as plain values, for a limiter's settings."""
     return [
         vars(rule)
         | {"window": _period_of(rule) or rule.window}

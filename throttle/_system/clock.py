@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 from .._model.checks import SECOND, instant
 from .._model.errors import LimiterRuleInvalidError
-from .locks import Guarded
+from .process import Guarded
 from .sleepers import Sleeper
 
 T = TypeVar("T")

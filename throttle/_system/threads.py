@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .clock import naps_within, real_seconds
-from .locks import Guarded
+from .process import Guarded
 from .sleepers import ThreadSleeper
 
 T = TypeVar("T")

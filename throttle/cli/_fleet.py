@@ -1,18 +1,23 @@
-"""A store's limiters, known only by their records. What it returns is the output of `--json`."""
+"""A store's limiters, known only by their settings. What it returns is the output of `--json`."""
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from difflib import get_close_matches
 from itertools import islice
 from reprlib import repr as brief
 from typing import Any, NamedTuple, Self, cast
+from uuid import UUID
 
 from .._api.limiter import RateLimiter, core_of
+from .._engine.config import store_from
+from .._engine.keys import Hosts
 from .._engine.policy import RuleSet
 from .._model.causes import plain_token
 from .._model.charges import Charges, Rate
@@ -20,8 +25,8 @@ from .._model.checks import MAX_COUNT, MAX_DURATION, REQUESTS, SECOND, duration
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
 from .._model.keys import Digest, digest_of
 from .._model.operations import (
-    A,
     Acquire,
+    Answer,
     Field,
     Fields,
     Inspect,
@@ -45,8 +50,6 @@ from ..stores.settings import (
 )
 from ..stores.shared import SharedStore, reopened
 from ..stores.shared_settings import processes_in, settings_id
-from ..stores.urls import store_from
-from ._keys import NO_KEY, spellings_of
 
 _TIMEOUT = 3  # seconds. A person can wait longer than a call.
 _MOST_LOOKED_AT = 500  # keys, so that a status neither takes long nor stalls the store
@@ -106,7 +109,7 @@ class Fleet:
         return [_described(*each) for each in zip(names, fields, strict=True) if each[1]]
 
     def limiter(self, name: str) -> RateLimiter:
-        """Return a limiter that shares the record and the accounts of a known one."""
+        """Return a limiter that shares the settings and the accounts of a known one."""
         self._fields_of(name)
         return RateLimiter(learn=True, name=name, store=self._store)
 
@@ -228,12 +231,14 @@ class Fleet:
             mend = f"This store has: {', '.join(map(repr, names)) or f'none. {ELSEWHERE}'}"
         raise ThrottleError(f"no limiter is called {brief(name)}. {mend}")
 
-    def _run(self, name: str, digests: Sequence[bytes], operation: Operation[A]) -> list[A]:
+    def _run(
+        self, name: str, digests: Sequence[bytes], operation: Operation[Answer]
+    ) -> list[Answer]:
         ids = (self._connection.driver.id_of(name, digest) for digest in digests)
         return self._run_all([(Address(id_, name, None), operation) for id_ in ids])
 
-    def _run_all(self, parts: Sequence[tuple[Address, Operation[A]]]) -> list[A]:
-        answers: list[A] = []
+    def _run_all(self, parts: Sequence[tuple[Address, Operation[Answer]]]) -> list[Answer]:
+        answers: list[Answer] = []
         for first in range(0, len(parts), _PAGE):
             answers += self._connection.run_all(parts[first : first + _PAGE])
             if len(parts) > _PAGE:
@@ -281,7 +286,7 @@ class Fleet:
         if not in_use:
             raise ThrottleError(
                 f"no key of {name!r} in use has that text, label or digest: see status, or add "
-                "--new to an order for a key that has yet to call"
+                "--new for a key that has yet to call"
             )
         return in_use
 
@@ -433,3 +438,29 @@ def _without_names(learned: dict[str, Any]) -> dict[str, Any]:
     """Cut the vendor's own text down to plain tokens."""
     quotas = [each | {"name": plain_token(each["name"])} for each in learned["quotas"]]
     return learned | {"quotas": quotas}
+
+
+NO_KEY = "-"  # as it is shown, and typed
+
+_LONGEST = 1000  # characters, that are parsed
+
+
+def spellings_of(text: str) -> list[bytes]:
+    """Return their digests: first that of the text itself, and then any others."""
+    keys: list[object] = [None if text == NO_KEY else text, text, text.strip()]
+    keys.append(text.encode(errors="surrogateescape"))
+    if len(text := text.strip()) <= _LONGEST:
+        keys += Hosts().keys_meant_by(text)
+        keys += [int(text)] if re.fullmatch(r"-?[0-9]+", text) else []
+        with suppress(ValueError):
+            keys.append(UUID(text.removeprefix("UUID('").removesuffix("')")))
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            keys.append(ast.literal_eval(text))
+        if "," in text:
+            parts = [part.strip() for part in text.strip("()").split(",")]
+            keys += [tuple(parts), tuple(int(each) if each.isdecimal() else each for each in parts)]
+    digests = []
+    for key in keys:
+        with suppress(TypeError):  # A literal may be no key, such as a list.
+            digests.append(digest_of(key))
+    return list(dict.fromkeys(digests))

@@ -10,7 +10,7 @@ from operator import methodcaller
 from typing import Any, Self, Unpack
 
 from .._api.limiter import RateLimiter
-from .._api.rewinding import Rewinder
+from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end

@@ -12,13 +12,13 @@ from .._api.limiter import RateLimiter, core_of
 from .._api.registry import registry, track
 from .._api.repeats import prepare_repeat
 from .._engine.call import Call, CallState
+from .._engine.config import call_options
 from .._engine.level import levels_of
-from .._engine.options import call_options
 from .._learning.features import Features, features_of_route
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
-from .._system.locks import put_off_if_locked
+from .._system.process import put_off_if_locked
 from ..http import feedback, retry_after
 from ._routes import host_and_port, key_of_url, route_for
 

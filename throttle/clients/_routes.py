@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._engine.hosts import Host
+from .._engine.keys import Host
 from .._learning.features import Features, Kind, feature, features_of_url
 
 _CREDENTIALS = frozenset(

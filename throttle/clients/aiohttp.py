@@ -11,7 +11,7 @@ from aiohttp import BytesPayload, ClientRequest, MultipartWriter
 from wrapt import ObjectProxy
 
 from .._api.limiter import RateLimiter
-from .._api.rewinding import Rewinder
+from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._system.clock import real_seconds
 from ._ahead import LONGEST_READ

@@ -19,7 +19,7 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3 import HTTPResponse, Retry
 
 from .._api.limiter import RateLimiter
-from .._api.rewinding import Rewinder
+from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end

@@ -15,7 +15,7 @@ from ._refusals import (
     is_refusal,
     is_too_large,
 )
-from ._repeats import is_safe_to_repeat as is_safe_to_repeat
+from ._refusals import is_safe_to_repeat as is_safe_to_repeat
 from ._replies import reply_in
 
 __all__ = ["feedback", "retry_after"]

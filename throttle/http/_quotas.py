@@ -12,8 +12,7 @@ from itertools import islice
 
 from .._model.checks import REQUESTS
 from .._model.rule_text import duration_in
-from ._replies import Reply
-from ._values import moment_in, number_in
+from ._replies import Reply, moment_in, number_in
 
 _LONGEST_NAME = 64
 _MOST_ITEMS = 16

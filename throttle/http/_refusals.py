@@ -1,4 +1,4 @@
-"""Telling a refusal from other replies, and how long it asks callers to stay away."""
+"""Telling a refusal from other replies, its wait, and whether its request may be sent again."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import re
 from .._model.calendar import Calendar
 from .._model.checks import DAY, SECOND
 from ._quotas import RawQuota
-from ._replies import Reply
-from ._values import moment_in, number_in
+from ._replies import Reply, moment_in, number_in, reply_in
 
 OVERLOADED = (503, 529)
 
@@ -136,3 +135,28 @@ def _has_code(reply: Reply, pattern: re.Pattern[str]) -> bool:
 
 def _has_message(reply: Reply, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.search, reply.errors.messages))
+
+
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
+_NOT_ACTED_ON = (401, 307, 308)  # after which a client sends the same request again by itself
+
+
+def is_safe_to_repeat(outcome: object, method: str | None = None) -> bool:
+    """Say whether a refused call is known to have done nothing that it must not do twice.
+
+    `method` is the request's, for a reply that does not know it.
+    """
+    reply = reply_in(outcome)
+    if reply is None:  # A reader of the user's own has called it a refusal.
+        return True
+    if "false" in (reply.first(name).lower() for name in ("x-should-retry", "stripe-should-retry")):
+        return False
+    for earlier in reply.history:
+        if earlier.method not in _IDEMPOTENT and earlier.status not in _NOT_ACTED_ON:
+            return False
+    method = method or reply.method
+    if method in _IDEMPOTENT:
+        return True
+    if reply.status == 403 and method and not is_named_a_refusal(reply):
+        return False  # Only a spent quota suggests a refusal, and its last call shows that too.
+    return not (reply.status in OVERLOADED or reply.errors.has_begun)

@@ -1,19 +1,123 @@
-"""Finding the status, headers and body in what an HTTP client or an SDK returns or raises."""
+"""One view of every client's replies: their headers, the values in them, and their errors."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from functools import cached_property, lru_cache
 from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 from .._system.process import raise_if_from_signal
-from ._errors import Errors, errors_in
-from ._values import date_in
+
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_IS_NUMBER = re.compile(_NUMBER).fullmatch
+_LONGEST = 64
+
+# A reset is a delay, an epoch time in seconds or one in milliseconds. Its size tells which.
+_LEAST_EPOCH_SECONDS = 1e9
+_LEAST_EPOCH_MILLISECONDS = 1e12
+
+
+def number_in(text: str) -> float | None:
+    """Read a number that is not negative."""
+    if not _IS_NUMBER(text):
+        return None
+    return number if math.isfinite(number := float(text)) else None
+
+
+def date_in(text: str) -> float | None:
+    """Read an HTTP or RFC 3339 date as an epoch time."""
+    return _date_in(text) if ":" in text and len(text) <= _LONGEST else None
+
+
+def moment_in(text: str) -> float | None:
+    """Read a date, or a number that is large enough to be one, as an epoch time."""
+    number = number_in(text)
+    if number is None:
+        return date_in(text)
+    if number < _LEAST_EPOCH_SECONDS:
+        return None
+    return number / 1000 if number >= _LEAST_EPOCH_MILLISECONDS else number
+
+
+@lru_cache(maxsize=64)
+def _date_in(text: str) -> float | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        try:
+            moment = parse(text)
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        except (ValueError, OverflowError, IndexError):
+            continue
+    return None
+
+
+# The fields that vendors put a code in, in lower case. Others may echo what the caller sent.
+_CODE_FIELDS = frozenset(
+    ("code", "type", "__type", "reason", "error", "errorcode", "error_code", "title", "quotaid")
+)
+_MESSAGE_FIELDS = frozenset(("message", "error", "errors", "detail", "details", "title"))
+_XML_FIELD = re.compile(r"<(Code|Message)>([^<]{1,500})</")
+_DEEPEST = 8  # levels of JSON
+
+
+@dataclass(slots=True)
+class Errors:
+    """`has_begun` says that a GraphQL operation had begun to run, and `has_data` that it gave some.
+
+    By GraphQL's specification, the sign is `data`, even if null, or an error with a `path`.
+    """
+
+    codes: list[str] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)
+    has_begun: bool = False
+    has_data: bool = False
+
+
+def errors_in(body: str, is_success: bool) -> Errors:
+    """Read JSON, XML or plain text. A success can have only GraphQL's errors."""
+    found = Errors()
+    if is_success and '"errors"' not in body:
+        return found
+    document: Any = None
+    with suppress(ValueError, RecursionError):
+        document = json.loads(body)
+    if isinstance(document, dict) and isinstance(errors := document.get("errors"), list):
+        has_path = any(isinstance(each, dict) and "path" in each for each in errors)
+        found.has_begun, found.has_data = "data" in document or has_path, bool(document.get("data"))
+        document = errors if is_success else document
+    elif is_success:
+        return found
+    if isinstance(document, (dict, list)):
+        _collect(document, "", found, _DEEPEST)
+    elif fields := _XML_FIELD.findall(body):
+        _collect([{name: value} for name, value in fields], "", found, _DEEPEST)
+    elif text := body.strip():
+        found.codes, found.messages = [text], [text]
+    return found
+
+
+def _collect(value: object, name: str, found: Errors, depth: int) -> None:
+    if isinstance(value, str):
+        if name in _CODE_FIELDS:
+            found.codes.append(value.rpartition("#")[2])  # AWS puts a namespace first.
+        if name in _MESSAGE_FIELDS:
+            found.messages.append(value)
+    elif isinstance(value, dict) and depth:
+        for inner_name, inner in value.items():
+            _collect(inner, inner_name.lower(), found, depth - 1)
+    elif isinstance(value, list) and depth:
+        for inner in value:
+            _collect(inner, name, found, depth - 1)
+
 
 _LONGEST_HEADER = 2048
 _MOST_HEADERS = 500

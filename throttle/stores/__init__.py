@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from .._model.pickles import pickle_under as _pickle_under
-from .memory.accounts import MemoryStore
+from .memory import MemoryStore
 
 __all__ = ["MemoryStore", "PostgresStore", "RedisStore", "SQLiteStore"]
 

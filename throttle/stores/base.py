@@ -9,7 +9,7 @@ from typing import Generic, Literal, NamedTuple, Self
 
 from .._model.charges import Charges
 from .._model.keys import check_hashable
-from .._model.operations import A, Grant, Operation, Result
+from .._model.operations import Answer, Grant, Operation, Result
 from .._system.clock import ClockLike, WaitClock
 from .._system.sleepers import Sleeper, run_to_end
 from .settings import Settings
@@ -24,12 +24,12 @@ OnFailure = Callable[[Hashable], None]  # hears the key of an operation that the
 OnceSent = Callable[[], None] | None  # is called once nothing can overtake what is being sent
 
 
-class Command(NamedTuple, Generic[A]):
+class Command(NamedTuple, Generic[Answer]):
     """An operation, and the account that it is for. Commands that go together are of one kind."""
 
     backend: Backend
     key: Hashable
-    operation: Operation[A]
+    operation: Operation[Answer]
 
 
 class Backend(ABC):
@@ -48,14 +48,14 @@ class Backend(ABC):
         Without `explain`, a rejection need not have its wait.
         """
 
-    def execute_now(self, key: Hashable, operation: Operation[A]) -> A:
+    def execute_now(self, key: Hashable, operation: Operation[Answer]) -> Answer:
         """Run one operation, in the calling thread."""
         return run_to_end(self.execute([Command(self, key, operation)], is_async=False))[0]
 
     @abstractmethod
     async def execute(
-        self, commands: Sequence[Command[A]], is_async: bool, once_sent: OnceSent = None
-    ) -> Sequence[A]:
+        self, commands: Sequence[Command[Answer]], is_async: bool, once_sent: OnceSent = None
+    ) -> Sequence[Answer]:
         """Run commands of one group. Acquires pass together or not at all."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Backend(ABC):
         return None
 
     def issuer_of(self, grant: Grant) -> Backend:
-        """Return the accounts that gave `grant`, and so must hear how its call ends."""
+        """Return the backend that gave `grant`, and so must hear how its call ends."""
         return self
 
     def watch(self, key: Hashable, sleeper: Sleeper, closely: bool = False) -> None:  # noqa: B027
@@ -85,7 +85,7 @@ class Backend(ABC):
         """Undo `watch`."""
 
 
-def in_groups(commands: Sequence[Command[A]]) -> list[Sequence[Command[A]]]:
+def in_groups(commands: Sequence[Command[Answer]]) -> list[Sequence[Command[Answer]]]:
     """Split operations into runs that a store can do in one atomic step."""
     if len(commands) < 2:
         return [commands] if commands else []
@@ -124,7 +124,7 @@ class Store(ABC):
 def open_backend(
     store: Store, name: str, clock: ClockLike | None, mode: OnStoreError, on_failure: OnFailure
 ) -> Backend:
-    """Return a limiter's accounts, without doing I/O."""
+    """Return a limiter's backend, without doing I/O."""
     return store._open(name, clock, mode, on_failure)
 
 

@@ -11,10 +11,9 @@ from itertools import count
 from typing import NamedTuple
 
 from .._model.errors import ThrottleError
-from .._model.events import log
+from .._model.results import log
 from .._system.clock import real_seconds
-from .._system.locks import Guarded
-from .._system.process import raise_if_from_signal, random_id
+from .._system.process import Guarded, raise_if_from_signal, random_id
 from .._system.sleepers import Sleeper, ThreadSleeper, new_sleeper, nudge_all
 from .._system.threads import Worker
 from .base import OnceSent

@@ -15,7 +15,7 @@ from .._model.operations import Fields, Rejection
 from .._model.rule import Rule, rules_from_json, rules_to_json
 from .._system.clock import WaitClock
 
-# The fields of a record, and the last of a key's account. They are part of the stored formats.
+# The fields of a limiter's settings, and lastly a key's. They are part of the stored formats.
 OVERRIDE_FIELD, PAUSE_FIELD, LIMITER_FIELD, PROCESS_FIELD, LABEL_FIELD = (
     "override",
     "pause",
@@ -73,7 +73,7 @@ class Setting(NamedTuple):
 
 
 def settings_in(fields: Fields, now: int) -> dict[str, Setting]:
-    """Return the settings among a record's notes, by field."""
+    """Return the settings among some fields."""
     return {
         field: Setting.read(text, now + left)
         for field, (text, left) in fields.items()
@@ -82,7 +82,7 @@ def settings_in(fields: Fields, now: int) -> dict[str, Setting]:
 
 
 class Follower(Protocol):
-    """A limiter, as its record sees it."""
+    """A limiter, as its settings see it."""
 
     def follow_settings(self) -> None:
         """Take up a change."""
@@ -98,7 +98,7 @@ class Follower(Protocol):
 
 
 class Settings:
-    """The record of a limiter in memory. `version` changes when a setting does."""
+    """The settings of a limiter in memory. `version` changes when a setting does."""
 
     in_force: Mapping[str, Setting] = {}
     version = 0
@@ -142,7 +142,7 @@ class Settings:
         return max(1, end - self.now()) if end else MAX_DURATION * 10
 
     def begin_reading(self, is_call: bool) -> bool:
-        """Send for the record, if it is time to. Say whether this copy is too old to go by."""
+        """Send for them, if it is time to. Say whether this copy is too old to go by."""
         return False
 
     async def finish_reading(self, is_async: bool) -> None:

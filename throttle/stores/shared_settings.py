@@ -1,4 +1,4 @@
-"""A limiter's record on a shared store: read about once a second, while it has calls or waiters."""
+"""A limiter's settings on a shared store: read about once a second, while it is in use."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from heapq import nlargest
 from typing import Any
 
 from .._model.checks import DAY, MAX_DURATION, SECOND
-from .._model.events import log
 from .._model.keys import digest_of
 from .._model.operations import Field, Fields, SetFields
+from .._model.results import log
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
 from .._system.sleepers import run_to_end
@@ -32,7 +32,7 @@ _MOST_KEYS = 50  # with waiters, that a process names
 
 
 def settings_id(connection: Connection, name: str) -> bytes:
-    """Return the id of a record. It is filed as an account of the name that no limiter can have."""
+    """Return the id of a limiter's settings: an account under the name that none can have."""
     return connection.driver.id_of("", name.encode())
 
 
@@ -112,7 +112,7 @@ class SharedSettings(Settings):
         try:
             self.adopt_fields(answers[0])
         except (ValueError, LookupError, TypeError) as error:
-            log.error("limiter %r: its record cannot be read", self._address.name, exc_info=error)
+            log.error("limiter %r: its settings cannot be read", self._address.name, exc_info=error)
 
     def _own_field(self) -> str:
         return f"{PROCESS_FIELD}{self._connection.driver.owner}"

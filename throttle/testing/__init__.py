@@ -11,7 +11,7 @@ from .._engine.core import Core, moved
 from .._model.checks import SECOND, Duration, instant
 from .._system.clock import ClockLike, MovableClock, wall_micros
 from ..stores.base import Backend, Store
-from ..stores.memory.accounts import MemoryStore, Unlimited
+from ..stores.memory import MemoryStore, Unlimited
 from ._simulated import FrozenTime, SimulatedTime
 
 __all__ = ["FixedClock", "frozen_time", "no_limits"]

@@ -17,7 +17,7 @@ from redis.retry import Retry
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from .driver import RedisDriver, ScriptArguments
-from .script import SCRIPT, SHA
+from .wire import SCRIPT, SHA
 
 
 class _Sent:

@@ -1,10 +1,12 @@
-"""Requests as the script's request, and its reply as answers. lua/main.lua has the frame."""
+"""The script, requests as its arguments, and its reply as answers. lua/main.lua has the frame."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
 from functools import lru_cache
+from hashlib import sha1
+from importlib.resources import files
 from typing import Any
 
 from redis import ResponseError
@@ -36,6 +38,22 @@ from ..._model.operations import (
 )
 from ..._system.clock import wall_micros
 from ..requests import CorruptAccount, Request
+
+
+def _read(*parts: str) -> str:
+    return "".join(
+        (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in parts
+    )
+
+
+SCRIPT = (
+    _read("fields", "pages", "storing", "fixed_window", "sliding_window", "token_bucket")
+    + _read("shortcut", "timers", "holds", "remote_queue")
+    + replay.SCRIPT
+    + _read("usage", "account", "migrations", "codec", "main")
+)
+SHA = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
+
 
 _CALENDAR_MARGIN = 5 * SECOND  # by which the server's time may differ from what was expected
 _MOST_BOUNDARIES = 100

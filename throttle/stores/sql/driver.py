@@ -13,9 +13,8 @@ from ..._model.timers import Timer
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
 from ..requests import MEMORY, Address, CorruptAccount, Driver, Request, Responses
-from .parts import NotRead, Parts
 from .rows import Rows, acquire_from_bare_meter
-from .transaction import StoredAccount, Transaction, Writes
+from .transaction import NotRead, Parts, StoredAccount, Transaction, Writes
 
 T = TypeVar("T")
 

@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any, Self
 
 from ..._ledger.codec import Logs
-from ..._ledger.sliding_window import WIDTH
-from .parts import Parts
-from .transaction import Writes, to_json
+from ..._ledger.meters import WIDTH
+from .transaction import Parts, Writes, to_json
 
 PAGE = 12 * WIDTH  # items
 

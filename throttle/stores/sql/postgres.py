@@ -14,8 +14,7 @@ from ..._system.process import raise_if_from_signal
 from ..._system.threads import Errands
 from ..base import POSTGRES_SCHEMES
 from .driver import Progress, SqlDriver
-from .parts import PartsInBulk
-from .transaction import SCHEMA, Transaction
+from .transaction import SCHEMA, PartsInBulk, Transaction
 
 try:
     import psycopg

@@ -61,7 +61,7 @@ local function advance()
   if account.timers then
     for hold in use.timers.pop_ended, 'hold' do
       use.holds.count(hold[ABOUT], -1)
-      land(hold[ABOUT][AMOUNTS], hold[ENDS])
+      charge_hold(hold[ABOUT][AMOUNTS], hold[ENDS])
     end
     for kind in pairs(account.timers) do
       while use.timers.pop_ended(kind) do end
@@ -185,7 +185,7 @@ function builders.operations()
     if hold and (ending == RETURNED or ending == CANCELLED) then
       use.timers.pop('hold', id)
       if ending == RETURNED then
-        land(about[AMOUNTS], now)
+        charge_hold(about[AMOUNTS], now)
         stamp = now
       end
     elseif hold then

@@ -1,5 +1,5 @@
--- The script is these files joined, in the order that script.py gives. Those that share a name with
--- a file in throttle/_ledger are its copy, and it gives the reasons.
+-- The script is these files joined, in the order that wire.py gives. Those that share a name with a
+-- file or a meter in throttle/_ledger are its copy, and it gives the reasons.
 --
 -- Numbers are doubles, so where Python lets an int grow past 2^53, the copy takes another
 -- route to the same answer.

@@ -226,7 +226,7 @@ local function fit_rules(acquire, ahead, looks_only)
   return (longest > 0 or worst > 0) and { longest, blamed, worst, 0, 'rule', '', 0, 0 }, payers
 end
 
-local function land(amounts, at)
+local function charge_hold(amounts, at)
   for id, amount in pairs(amounts) do
     if amount > 0 then charge(account.held[id].rate, at, amount, account.epoch) end
   end

@@ -1,28 +1,92 @@
-"""One limiter's accounts in memory, and the store that shares them by name."""
+"""Accounts in this process's memory, and the store that shares them by name."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, Generic, NoReturn, TypeGuard, TypeVar
 
-from ..._ledger.account import Account, acquire_together
-from ..._ledger.algorithms import METERS
-from ..._ledger.meter import Meter
-from ..._ledger.usage import Environment
-from ..._model.charges import Charges
-from ..._model.checks import SECOND
-from ..._model.errors import LimiterRuleInvalidError
-from ..._model.keys import check_hashable
-from ..._model.operations import PAID, Acquire, Inspect, Operation, Rejection, Reset, Result
-from ..._system.clock import ClockLike, Timeline, uptime_ns, wait_clock_of
-from ..._system.locks import Guarded
-from ..._system.process import raise_if_from_signal
-from ..base import Backend, Command, OnceSent, OnFailure, OnStoreError, Store
-from ..settings import Settings
-from .generations import Generations
+from .._ledger.account import Account, acquire_together
+from .._ledger.meters import METERS, Meter
+from .._ledger.usage import Environment
+from .._model.charges import Charges
+from .._model.checks import SECOND
+from .._model.errors import LimiterRuleInvalidError
+from .._model.keys import check_hashable
+from .._model.operations import PAID, Acquire, Inspect, Operation, Rejection, Reset, Result
+from .._system.clock import ClockLike, Timeline, uptime_ns, wait_clock_of
+from .._system.process import Guarded, raise_if_from_signal
+from .base import Backend, Command, OnceSent, OnFailure, OnStoreError, Store
+from .settings import Settings
+
+R = TypeVar("R")
+
+_BATCH = 128
+_SHARDS = 61
+_MOST_RECENT = 170_000  # A larger dict takes milliseconds to grow or to free.
+
+
+class Generations(Generic[R]):
+    """`recent` has the entries used since the latest pass began. The rest are idle, in shards.
+
+    A pass empties `recent` and then each shard, and files what is still alive in new shards. So
+    dicts, which never shrink, are replaced, and no sweep makes a large one grow and stall.
+    """
+
+    __slots__ = ("recent", "_emptying", "_idle", "_unswept")
+
+    def __init__(self) -> None:
+        self.recent: dict[Hashable, R] = {}
+        self._emptying: dict[Hashable, R] = {}
+        self._idle: dict[int, dict[Hashable, R]] = {}
+        self._unswept: list[int] = []
+
+    def __iter__(self) -> Iterator[tuple[Hashable, R]]:
+        for entries in (self.recent, self._emptying, *self._idle.values()):
+            yield from entries.items()
+
+    def revive(self, key: Hashable) -> R | None:
+        """Move an idle key's entry to `recent`, and return it."""
+        entries = self._emptying if key in self._emptying else self._idle.get(hash(key) % _SHARDS)
+        if not entries or key not in entries:
+            return None
+        entry = self.recent[key] = entries[key]
+        del entries[key]
+        return entry
+
+    @property
+    def is_sweeping(self) -> bool:
+        return bool(self._emptying or self._unswept)
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.recent) > _MOST_RECENT
+
+    def begin_pass(self, idle_too: bool) -> None:
+        """Give `sweep` the recent entries to look at. The pass before must be over."""
+        self._emptying, self.recent = self.recent, {}
+        self._unswept = list(self._idle) if idle_too else []
+
+    def sweep(self, what_is_left: Callable[[R, int], R | None], now: int) -> None:
+        """Look at one batch."""
+        for _ in range(_BATCH):
+            if not self._emptying:
+                self._emptying = self._idle.pop(self._unswept.pop(), {}) if self._unswept else {}
+                if not self.is_sweeping:
+                    return
+                continue
+            key, entry = self._emptying.popitem()
+            left: R | None = entry  # in case the check is interrupted
+            try:
+                left = what_is_left(entry, now)
+            finally:
+                if left is not None:
+                    self._idle.setdefault(hash(key) % _SHARDS, {})[key] = left
+        if not self._emptying:
+            self._emptying = {}
+
 
 _MINUTE = 60 * SECOND
 _LONG_AGO = -(SECOND**4)
@@ -265,7 +329,7 @@ class MemoryBackend(Backend, Guarded):
 
 
 class Unlimited(MemoryBackend):
-    """Accounts that are always empty, and so let every call pass."""
+    """A backend whose accounts are always empty, and so lets every call pass."""
 
     def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
         check_hashable(key)
@@ -282,7 +346,7 @@ class Unlimited(MemoryBackend):
 
 
 def apply_in_memory(commands: Sequence[Any]) -> list[Any]:
-    """Run parts whose accounts are all in memory."""
+    """Run commands whose backends are all in memory."""
     if len(commands) == 1 or not isinstance(commands[0].operation, Acquire):
         return [backend.execute_now(key, operation) for backend, key, operation in commands]
     with ExitStack() as locks:

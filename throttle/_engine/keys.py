@@ -1,11 +1,18 @@
-"""The keys of a limiter that a client uses with its default key, a host and a port."""
+"""Keys as people see them: a client's hosts, and the labels that operators are shown."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable
 
+from .._model.checks import SECOND
 from .._model.errors import LimiterRuleInvalidError
+from .._model.operations import Field, SetFields
+from .._system.clock import real_seconds
+from ..stores.base import Backend, Command
+from ..stores.settings import LABEL_FIELD
+from .config import Label
+from .listeners import call_safely
 
 Host = tuple[str, int]
 
@@ -102,3 +109,32 @@ def _mixed_use(name: str | None) -> LimiterRuleInvalidError:
         "host, and by calls with no key, so each would have the whole quota: pass key=None to "
         "attach, or give both the same key="
     )
+
+
+_LONGEST = 80  # characters
+_REFRESH = 600  # seconds, after which a key's label is written again
+_MOST_REMEMBERED = 10_000
+
+
+class Labels:
+    """Writes a key's label at its first call, and then now and then."""
+
+    def __init__(self, label: Label | None) -> None:
+        self.label = label
+        self._due: dict[Hashable, float] = {}
+
+    def note_call(
+        self, backend: Backend, hosts: Hosts, key: Hashable, span: int, name: str | None
+    ) -> None:
+        """Have the label outlast a call whose usage counts for `span` microseconds."""
+        label = self.label or (hosts.is_in_use and hosts.label_of)
+        if not label or (now := real_seconds()) < self._due.get(key, 0):
+            return
+        if len(self._due) >= _MOST_REMEMBERED:
+            self._due.clear()
+        self._due[key] = now + _REFRESH
+        text = call_safely(name, "label", lambda: str(label(key) or ""))
+        if text:
+            text = text[:_LONGEST].encode(errors="replace").decode()
+            update = SetFields({LABEL_FIELD: Field(text, span + _REFRESH * SECOND)}, (LABEL_FIELD,))
+            backend.send_later([Command(backend, key, update)])

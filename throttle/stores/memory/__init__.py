@@ -1,1 +1,0 @@
-"""Accounts in this process's memory."""
