@@ -51,7 +51,7 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     run_python(script, **where)
     listed = run(sys.executable, "-m", "throttle", "list", "--store=sqlite:///limits.db", **where)
-    assert "api   1 requests per 60 s" in listed
+    assert "api   1 request a minute" in listed
     assert printed == f"True {site / 'throttle' / '__init__.py'}\n"
 
 

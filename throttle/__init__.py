@@ -4,12 +4,22 @@ from ._api.decorator import limiter_of, rate_limited
 from ._api.limiter import RateLimiter
 from ._api.permit import Permit
 from ._api.registry import Registry, registry
+from ._engine.config import Mode
 from ._model import pickles as _pickles
-from ._model import results as _results
 from ._model.errors import LimiterRuleInvalidError, StoreUnavailable, ThrottleError
 from ._model.feedback import Feedback, Quota
-from ._model.results import Allowed, Decision, Event, RateLimitExceeded, Rejected, Status
+from ._model.results import (
+    Allowed,
+    Decision,
+    Event,
+    Learned,
+    RateLimitExceeded,
+    Rejected,
+    RuleStatus,
+    Status,
+)
 from ._model.rule import Rule
+from ._model.version import __version__ as __version__
 from ._system.clock import Clock
 
 __all__ = [
@@ -18,7 +28,9 @@ __all__ = [
     "Decision",
     "Event",
     "Feedback",
+    "Learned",
     "LimiterRuleInvalidError",
+    "Mode",
     "Permit",
     "Quota",
     "RateLimitExceeded",
@@ -26,6 +38,7 @@ __all__ = [
     "Registry",
     "Rejected",
     "Rule",
+    "RuleStatus",
     "Status",
     "StoreUnavailable",
     "ThrottleError",
@@ -34,13 +47,8 @@ __all__ = [
     "registry",
 ]
 
-_PARTS_OF_STATUS = {"RuleStatus": _results.RuleStatus, "Learned": _results.Learned}
-
 _pickles.pickle_under(
     __name__,
-    *[globals()[name] for name in __all__ if name not in ("Decision", "registry")],
-    *_PARTS_OF_STATUS.values(),
+    *[globals()[name] for name in __all__ if name not in ("Decision", "Mode", "registry")],
     formerly=("_limiter", "_rule", "_errors", "_decision", "_events"),
 )
-# Pickles must find those two here, although they are not public.
-globals()["__getattr__"] = _pickles.finder(__name__, _PARTS_OF_STATUS)

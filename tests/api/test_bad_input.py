@@ -216,7 +216,7 @@ def test_bad_store_options(options):
 def test_a_refusal_never_shows_its_key():
     limited = rate_limited(1, 10, key="user", clock=lambda: 0)(target)
     limited("hunter2")
-    with pytest.raises(RateLimitExceeded, match=r"1 requests per 10 s.*retry after 10") as raised:
+    with pytest.raises(RateLimitExceeded, match=r"1 request in 10s.*retry after 10s") as raised:
         limited("hunter2")
     error, pickled = raised.value, pickle.dumps(raised.value)
     assert (error.key, error.name, error.rule) == ("hunter2", f"{__name__}.target", Rule(1, 10))

@@ -68,7 +68,7 @@ def test_a_long_wait_is_logged_and_a_short_one_is_not(clock, caplog):
     for name, window in [("quick", 1), ("slow", 45)]:
         limiter = RateLimiter(1, window, name=name, clock=clock)
         assert all(passes(limiter, "secret") for _ in range(2))
-    line = "limiter 'slow': waiting 45.0 s (0.0 s so far, 1 in line): the rule 1 requests per 45 s"
+    line = "limiter 'slow': waiting 45s (0s so far, 1 in the queue): the rule 1 request in 45s"
     assert caplog.record_tuples == [("throttle", logging.INFO, line)]
 
 

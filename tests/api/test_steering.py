@@ -107,7 +107,7 @@ def hear(limiter, *said):
 @pytest.mark.parametrize(
     ("stop", "reason"),
     [
-        (lambda limiter: limiter.request(cost=50), "the rule 50 requests per 60 s"),
+        (lambda limiter: limiter.request(cost=50), "the rule 50 requests a minute"),
         (lambda limiter: limiter.pause(None, 9), "a pause"),
         (lambda limiter: hear(limiter, Feedback(True, 9)), "the vendor asked for a wait"),
         (

@@ -181,7 +181,7 @@ def test_among_many_keys_it_says_that_it_looked_at_some(throttle, shared_store, 
     [
         (["pause", "\x1b]0;x", "1m"], "This store has: 'api'"),
         (["set", "nobody", "1/s"], "This store has: 'api'"),
-        (["set", "api", "5/m"], "minutes or months"),
+        (["set", "api", "5 m/s"], "a million or a unit"),
         (["set", "api", "10", "100/s"], "one number or two rules"),
         (["set", "api", "1/s", "--key", "mistyped"], "--new"),
         (["pause", "api", "1m", "--key", "mistyped"], "--new"),
@@ -238,7 +238,7 @@ def test_set_is_a_ceiling_unless_it_replaces_and_then_names_what_it_lifts(
         each["remaining"]
         for each in throttle(shared_store, "status", name, "--json")["keys"][0]["rules"]
     ] == [8, 2]
-    assert "lifts 3 requests per 3600 s" in throttle(shared_store, "set", name, "9/h", "--replace")
+    assert "lifts 3 requests an hour" in throttle(shared_store, "set", name, "9/h", "--replace")
     wait_until(lambda: limiter.remaining_requests("k") == 8)
 
 

@@ -28,6 +28,19 @@ MINUTE = [Rule(100, 60)]
         ("1,000 / Day", [Rule(1000, 86_400)]),
         ("1 000 000/month", [Rule(10**6, 30 * 86_400)]),
         ("1_000/week", [Rule(1000, 7 * 86_400)]),
+        ("100 rpm", MINUTE),
+        ("10 QPS", [Rule(10, 1)]),
+        ("30k TPM", [Rule(30_000, 60, unit="tokens")]),
+        ("500RPM, 30kTPM", [Rule(500, 60), Rule(30_000, 60, unit="tokens")]),
+        ("0.5/s", [Rule(1, 2)]),
+        ("2.5/s", [Rule(2, 0.8)]),
+        ("20/5m", [Rule(20, 300)]),
+        ("100r/m", MINUTE),
+        ("100 calls every 15 minutes", [Rule(100, 900)]),
+        ("10/s and 100/min", [Rule(10, 1), *MINUTE]),
+        ("5M/day", [Rule(5_000_000, 86_400)]),
+        *[(f"100 {word} a minute", MINUTE) for word in ("queries", "hits", "times", "ops")],
+        (" Unlimited ", []),
     ],
 )
 def test_text_as_people_type_it(text, rules):
@@ -38,7 +51,8 @@ def test_text_as_people_type_it(text, rules):
     "text",
     [
         *("", " ", "10", "per minute", "10/", "-1/s", "1,5/s", "10,00/day", "1/s/s", "1/s 2/h"),
-        *("10/fortnight", "1.000/day", "0.5/s", "5/m", "1.0005k/s", "10 minutes/hour", "1/s;;2/h"),
+        *("10/fortnight", "1.000/day", "5 m/s", "5m/s", "1.0005k/s", "10 minutes/hour", "1/s;;2/h"),
+        *("10 TPS", "60 rpm/s", "1/s and", "unlimited; 1/s"),
         "1/s;" * 251,
         "9" * 10**6,
     ],
@@ -50,9 +64,7 @@ def test_text_that_means_two_things_or_nothing(text):
     assert len(str(error.value)) < 300
 
 
-@pytest.mark.parametrize(
-    "text", ["0/s", "1/0s", "1/11years", "9" * 900 + "/s", "1/" + "9" * 900 + "s"]
-)
+@pytest.mark.parametrize("text", ["1/0s", "1/11years", "9" * 900 + "/s", "1/" + "9" * 900 + "s"])
 def test_text_whose_numbers_are_out_of_range(text):
     with pytest.raises(LimiterRuleInvalidError, match="use"):
         RateLimiter(text)
@@ -94,3 +106,24 @@ def test_what_limits_parses_means_the_same_here(parts, separator):
 def test_an_algorithm_goes_with_text():
     limiter = RateLimiter("10/second", algorithm="token_bucket", capacity=1)
     assert limiter.rules == (Rule(10, 1, algorithm="token_bucket", capacity=1),)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (Rule(1, 1), "1 request a second"),
+        (Rule(5, 10), "5 requests in 10s"),
+        (Rule(30_000, 3600, unit="tokens"), "30,000 tokens an hour"),
+        (Rule(2, 0.25), "2 requests in 0.25s"),
+    ],
+)
+def test_a_rule_is_shown_in_words_that_read_back(rule, words):
+    assert str(rule) == words
+    assert RateLimiter(words).rules == (rule,)
+
+
+def test_a_zone_goes_with_text_and_with_a_count():
+    rule = Rule(100, "day", zone="Asia/Tokyo")
+    assert RateLimiter("100/day", zone="Asia/Tokyo").rules == (rule,)
+    assert RateLimiter(100, window="day", zone="Asia/Tokyo").rules == (rule,)
+    assert limiter_of(rate_limited("100/day", zone="Asia/Tokyo")(print)).rules == (rule,)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 from .._engine.config import (
@@ -34,7 +35,7 @@ F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
 
 
 def rate_limited(
-    max_requests: int | Rules | None = None,
+    max_requests: int | Rules | RateLimiter | None = None,
     window: Duration | Period | None = None,
     key: str | tuple[str, ...] | Callable[..., Hashable] | None = None,
     *,
@@ -57,6 +58,7 @@ def rate_limited(
     algorithm: Algorithm | None = None,
     capacity: int | None = None,
     burst: Rule | str | None = None,
+    zone: str | None = None,
     rules: Rules | None = None,
     tiers: Tiers | None = None,
     tier_of: TierOf | None = None,
@@ -110,6 +112,10 @@ def rate_limited(
             f"@rate_limited on {label_of(max_requests)} lacks its parentheses: "
             "write @rate_limited(10, 60) for 10 calls in 60 seconds"
         )
+    if isinstance(max_requests, RateLimiter):
+        if limiter is not None:
+            raise LimiterRuleInvalidError("two limiters were given: pass one, or nest with within=")
+        limiter, max_requests = max_requests, None
     behaviour = call_options(mode, max_wait, hold, actual_cost, pause_on, retries)
     own_registry = default_registry if registry is None else registry
     if not isinstance(own_registry, Registry):
@@ -121,10 +127,11 @@ def rate_limited(
 
     given: dict[str, Any] = {
         "max_requests": max_requests,
-        "window_seconds": window,
+        "window": window,
         "algorithm": algorithm,
         "capacity": capacity,
         "burst": burst,
+        "zone": zone,
         "rules": rules,
         "tiers": tiers,
         "tier_of": tier_of,
@@ -205,11 +212,18 @@ def rate_limited(
     return decorate
 
 
-def limiter_of(function: Callable[..., Any]) -> RateLimiter:
-    """Return the limiter of the outermost `rate_limited` on `function`."""
+def limiter_of(function: object) -> RateLimiter:
+    """Return the limiter of the outermost `rate_limited` on a function, or that of a client."""
     factory = factory_of(function)
     if factory is None:
-        raise TypeError(f"{label_of(function)} has no limiter: decorate it with @rate_limited(...)")
+        # By name, since the layers import no edge.
+        limiter: RateLimiter | None = import_module("throttle.clients._limits").limiter_in(function)
+        if limiter is None:
+            raise TypeError(
+                f"{label_of(function)} has no limiter: decorate it with @rate_limited(...), "
+                "or attach one to a client"
+            )
+        return limiter
     instance = getattr(function, "__self__", None)
     try:
         return factory.limiter or factory.find_limiter(instance, (), {})

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import sys
+from collections.abc import AsyncIterable, Callable, Hashable, Iterable
+from datetime import timedelta
 from functools import partial
+from numbers import Real
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from .._engine.call import Call
 from .._engine.config import (
@@ -42,13 +45,16 @@ from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.operations import PAID, Operation, Pause, Rejection, Reset
 from .._model.results import Allowed, Decision, Rejected, Status
-from .._model.rule import Algorithm, Period, Rule, Rules, as_rules
+from .._model.rule import Algorithm, Period, Rule, Rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnStoreError, Store, is_shared
 from ..stores.memory import MemoryBackend
-from ..stores.settings import PAUSE_FIELD, Setting, override_field
-from .permit import Permit
+from ..stores.settings import PAUSE_FIELD, Setting, override_field, override_rules
+from .paced import Paced
+from .permit import OpenBlocks, Permit
+
+T = TypeVar("T")
 
 _ALLOWED = Allowed()
 
@@ -61,8 +67,8 @@ class RateLimiter:
 
     What is allowed:
         max_requests: The count of a single rule; or text such as "10/minute", a Rule or a list.
-        window_seconds: That rule's window, in seconds or as a timedelta.
-        algorithm, capacity, burst: As on `Rule`, with a count and a window.
+        window: That rule's window, in seconds or as a timedelta. `window_seconds` is the same.
+        algorithm, capacity, burst, zone: As on `Rule`, with a count and a window or with text.
         rules: Rules that must all allow a call.
         tiers: Rules by tier name.
         tier_of: Returns a key's tier, for calls that name none.
@@ -84,11 +90,13 @@ class RateLimiter:
     def __init__(
         self,
         max_requests: int | Rules | None = None,
-        window_seconds: Duration | Period | None = None,
+        window: Duration | Period | None = None,
         *,
+        window_seconds: Duration | Period | None = None,
         algorithm: Algorithm | None = None,
         capacity: int | None = None,
         burst: Rule | str | None = None,
+        zone: str | None = None,
         rules: Rules | None = None,
         tiers: Tiers | None = None,
         tier_of: TierOf | None = None,
@@ -102,9 +110,12 @@ class RateLimiter:
         on_store_error: OnStoreError = "raise",
         clock: ClockLike | None = None,
     ) -> None:
-        one_rule = {"algorithm": algorithm, "capacity": capacity, "burst": burst}
+        if window is not None and window_seconds is not None:
+            raise LimiterRuleInvalidError("both window and window_seconds were given: drop one")
+        window = window_seconds if window is None else window
+        one_rule = {"algorithm": algorithm, "capacity": capacity, "burst": burst, "zone": zone}
         has_other_rules = tiers is not None or rules_of is not None
-        rules = rules_from(max_requests, window_seconds, one_rule, rules, has_other_rules)
+        rules = rules_from(max_requests, window, one_rule, rules, has_other_rules)
         if tier_of is not None and tiers is None:
             raise LimiterRuleInvalidError(
                 "tier_of was given without tiers: drop it, or pass tiers="
@@ -115,6 +126,7 @@ class RateLimiter:
         )
         parent, parent_key = _parent_from(within)
         self._core: Core = Core(config, parent._core if parent else None, parent_key)
+        self._blocks = OpenBlocks()
 
     @property
     def name(self) -> str | None:
@@ -137,7 +149,7 @@ class RateLimiter:
         """The window of the limiter's only rule, in seconds."""
         return self._only_rule().window
 
-    def allow(self, key: Hashable, timestamp: float | None = None) -> bool:
+    def allow(self, key: Hashable = None, timestamp: float | None = None) -> bool:
         """Spend one request if it fits: now, or at `timestamp` seconds (in memory only)."""
         core = self._core
         if timestamp is not None:
@@ -151,7 +163,7 @@ class RateLimiter:
             return bool(self.request(key))
         return result is PAID
 
-    def allow_request(self, client_id: Hashable) -> bool:
+    def allow_request(self, client_id: Hashable = None) -> bool:
         """Spend one request if it fits now."""
         return self.allow(client_id)
 
@@ -199,6 +211,19 @@ class RateLimiter:
         levels = levels_of(self._core, key, cost, tier, route=route)
         return Permit(levels, cost, priority_of(priority), options)
 
+    def each(
+        self,
+        items: Iterable[T] | AsyncIterable[T],
+        key: Hashable = None,
+        *,
+        cost: Cost | Callable[[T], Cost] = 1,
+    ) -> Paced[T]:
+        """Yield the items in a `for` or an `async for`, and wait for room before each.
+
+        `cost` may be a function of the item. Like `request`, an item takes no slot.
+        """
+        return Paced(self._core, items, key, cost)
+
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
         """Return how many requests the key has left now, under the tightest rule of any level."""
         left: list[tuple[str, float]] = []
@@ -216,9 +241,13 @@ class RateLimiter:
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
     ) -> float:
         """Return the seconds until `request` would pass, or 0.0. Spends nothing."""
-        levels = levels_of(self._core, key, cost, tier, query=True)
-        rejection = run_to_end(preview(levels, cost, is_async=False))
-        return rejection.retry_after if rejection else 0.0
+        return run_to_end(self._retry_after(key, cost, tier, is_async=False))
+
+    async def retry_after_async(
+        self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
+    ) -> float:
+        """Do as `retry_after`, without blocking the event loop."""
+        return await self._retry_after(key, cost, tier, is_async=True)
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Return the key's standing at this level. Spends nothing."""
@@ -245,13 +274,16 @@ class RateLimiter:
         levels = levels_of(self._core, key, cost, tier, query=True, route=route)
         return run_to_end(time_for(whole(calls, "calls", least=0), levels, cost))
 
-    def pause(self, key: Hashable, seconds: Duration) -> None:
-        """Stop every caller of the key for `seconds`. Never shortens an earlier pause."""
-        run_to_end(self._pause(key, duration(seconds, "the pause"), is_async=False))
+    def pause(self, key: Hashable = None, seconds: Duration | None = None) -> None:
+        """Stop every caller of the key for `seconds`. Never shortens an earlier pause.
 
-    async def pause_async(self, key: Hashable, seconds: Duration) -> None:
+        A lone argument is the seconds, for calls that have no key.
+        """
+        run_to_end(self._pause(key, seconds, is_async=False))
+
+    async def pause_async(self, key: Hashable = None, seconds: Duration | None = None) -> None:
         """Do as `pause`, without blocking the event loop."""
-        await self._pause(key, duration(seconds, "the pause"), is_async=True)
+        await self._pause(key, seconds, is_async=True)
 
     def resume(self, key: Hashable = None) -> None:
         """End the key's pause, and any wait that the vendor's refusal asked for."""
@@ -281,7 +313,7 @@ class RateLimiter:
         With `replace`, the configured rules are lifted meanwhile, but go on counting. It lasts for
         `duration` seconds, or else until `clear_override`, and survives restarts.
         """
-        policy, tier = self._core.own_policy, RuleSet(as_rules(rules, "rules"))
+        policy, tier = self._core.own_policy, RuleSet(override_rules(rules, "rules"))
         for rule in tier.rules:
             check_choice(rule.unit, "a unit of the override", policy.units | policy.units_given)
         if not isinstance(replace, bool):
@@ -300,9 +332,13 @@ class RateLimiter:
         """Make this process's callers who wait here, or in a limiter within this one, raise."""
         self._core.cancel_waiting()
 
-    def reset(self, key: Hashable) -> None:
+    def reset(self, key: Hashable = None) -> None:
         """Forget the key's usage, pause and what was learned. Running calls keep their slots."""
         run_to_end(self._change(key, Reset(), is_async=False))
+
+    async def reset_async(self, key: Hashable = None) -> None:
+        """Do as `reset`, without blocking the event loop."""
+        await self._change(key, Reset(), is_async=True)
 
     def reset_all(self) -> None:
         """Reset every key, for every process on the store."""
@@ -318,6 +354,21 @@ class RateLimiter:
         core = self._core
         config = dataclasses.replace(core.config, rules=rules, tiers=tiers)
         core.reconfigure(config, core.parent, core.parent_key)
+
+    def __enter__(self) -> Permit:
+        """Do as `with limiter.permit():` does."""
+        return self._blocks.note(self.permit().__enter__(), sys._getframe(1))
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        self._blocks.take(sys._getframe(1)).__exit__(kind, error, trace)
+
+    async def __aenter__(self) -> Permit:
+        return self._blocks.note(await self.permit().__aenter__(), sys._getframe(1))
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, trace: object
+    ) -> None:
+        await self._blocks.take(sys._getframe(1)).__aexit__(kind, error, trace)
 
     def __repr__(self) -> str:
         options = self._core.config.keywords()
@@ -358,7 +409,17 @@ class RateLimiter:
             return Rejected(rejection.retry_after, rejection.rule, name, rejection.reason)
         return _ALLOWED
 
-    async def _pause(self, key: Hashable, length: int, is_async: bool) -> None:
+    async def _retry_after(
+        self, key: Hashable, cost: Cost, tier: str | None, is_async: bool
+    ) -> float:
+        levels = levels_of(self._core, key, cost, tier, query=True)
+        rejection = await preview(levels, cost, is_async)
+        return rejection.retry_after if rejection else 0.0
+
+    async def _pause(self, key: Hashable, seconds: Duration | None, is_async: bool) -> None:
+        if seconds is None and isinstance(key, (Real, timedelta)):
+            key, seconds = None, key
+        length = duration(seconds, "the pause")
         self._core.check_key(key)
         hosts = self._core.hosts
         if length:

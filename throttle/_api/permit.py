@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._engine.call import Call
+from .._engine.callers import is_entering
 from .._engine.config import CallOptions
 from .._engine.level import Level
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
-from .._system.sleepers import run_to_end
+from .._system.sleepers import run_to_end, running_task
 
 
 class _GuardedExit:
@@ -111,3 +114,38 @@ class Permit:
         if self._call is None or not self._is_granted:
             raise ThrottleError(f"this permit has not been granted: {verb} inside its with block")
         return self._call
+
+
+class OpenBlocks:
+    """The permits of `with limiter:` blocks, which are told nothing when they end."""
+
+    def __init__(self) -> None:
+        self._by_frame: dict[FrameType, list[tuple[object, Permit]]] = {}
+
+    def note(self, permit: Permit, frame: FrameType) -> Permit:
+        """Keep the permit of a block that `frame` has entered, and return it."""
+        self._by_frame.setdefault(frame, []).append((_caller(), permit))
+        return permit
+
+    def take(self, frame: FrameType) -> Permit:
+        """Return the permit of the block that `frame` is leaving."""
+        by_frame = self._by_frame
+        if frame not in by_frame:  # An ExitStack, or a wrapper, enters and leaves in two frames.
+            frame = self._likeliest_frame()
+        _, permit = by_frame[frame].pop()
+        if not by_frame[frame]:
+            del by_frame[frame]
+        return permit
+
+    def _likeliest_frame(self) -> FrameType:
+        """Return the latest that entered for another, in this thread or task if any did."""
+        blocks = [(frame, each[-1:]) for frame, each in self._by_frame.copy().items()]
+        own = [frame for frame, last in blocks for caller, _ in last if caller == _caller()]
+        frames = own or [frame for frame, _ in blocks]
+        if not frames:
+            raise ThrottleError("this limiter was not entered: use it in a with statement")
+        return ([each for each in frames if is_entering(each)] or frames)[-1]
+
+
+def _caller() -> object:
+    return running_task() or threading.get_ident()

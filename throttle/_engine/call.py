@@ -218,6 +218,10 @@ class Call:
 
     # Asking the stores.
 
+    def never_fits(self) -> bool:
+        """Say whether no wait would help."""
+        return any(level.charges.never_fits for level in self.levels)
+
     async def pass_by(self) -> Rejection | None:
         """Ask as one who will not wait, and so must not overtake those who do."""
         levels, is_async = self.levels, self.is_async

@@ -169,6 +169,11 @@ def slots_left_open(by_tasks: set[SlotUse], key: Hashable) -> int:
     return len({use.slot_id for use in own})
 
 
+def is_entering(frame: FrameType) -> bool:
+    """Say whether a frame enters a block on behalf of its caller."""
+    return frame.f_code.co_name in _ENTERING
+
+
 def generator_around(frame: FrameType | None) -> FrameType | None:
     """Return the frame that has the `with` statement which led to `frame`, if it can yield."""
     while frame:
@@ -176,7 +181,7 @@ def generator_around(frame: FrameType | None) -> FrameType | None:
         caller = frame.f_back
         # A generator under @contextmanager stands for the block of whoever enters it.
         is_helper = can_yield and caller and caller.f_globals.get("__name__") == "contextlib"
-        if not is_helper and frame.f_code.co_name not in _ENTERING:
+        if not is_helper and not is_entering(frame):
             return frame if can_yield else None
         frame = caller
     return None

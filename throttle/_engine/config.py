@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
 from .._model.checks import (
+    UNLIMITED,
     Cost,
     Duration,
     check_callback,
@@ -19,7 +20,7 @@ from .._model.checks import (
 )
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
-from .._model.rule import Period, Rule, Rules, as_rules
+from .._model.rule import Period, Rule, Rules, as_rules, with_options
 from .._system.clock import ClockLike, reader_of
 from ..stores.base import POSTGRES_SCHEMES, REDIS_SCHEMES, OnStoreError, Store, is_shared
 
@@ -55,7 +56,7 @@ class LimiterConfig:
             if (callback := getattr(self, what)) is not None:
                 check_callback(callback, what)
         vars(self).update(
-            rules=None if self.rules is None else list(as_rules(self.rules, "rules")),
+            rules=None if self.rules is None else _in_plain_form(self.rules, "rules"),
             tiers=None if self.tiers is None else _as_tiers(self.tiers),
             learn=self.learn or False,
             store=None if self.store is None else store_from(self.store) or OWN_MEMORY,
@@ -102,6 +103,10 @@ class LimiterConfig:
             reader_of(self.clock)
 
 
+def _in_plain_form(rules: Rules, what: str) -> Rules:
+    return list(as_rules(rules, what)) or UNLIMITED
+
+
 def _as_tiers(tiers: Tiers) -> Tiers:
     if not isinstance(tiers, Mapping) or not tiers:
         raise LimiterRuleInvalidError(
@@ -109,7 +114,7 @@ def _as_tiers(tiers: Tiers) -> Tiers:
         )
     for name in tiers:
         check_text(name, "a tier's name")
-    return {name: list(as_rules(rules, f"tier {name!r}")) for name, rules in tiers.items()}
+    return {name: _in_plain_form(rules, f"tier {name!r}") for name, rules in tiers.items()}
 
 
 def rules_from(
@@ -136,10 +141,7 @@ def rules_from(
         return Rule(first, window, **one_rule)  # type: ignore[arg-type]
     given_rules = first if is_rules else rules
     if one_rule and isinstance(given_rules, str):
-        return [
-            Rule(r.max_requests, r.window, unit=r.unit, **one_rule)
-            for r in as_rules(given_rules, "rules")
-        ]
+        return [with_options(r, **one_rule) for r in as_rules(given_rules, "rules")] or UNLIMITED
     if one_rule:
         given = ", ".join(f"{name}={value!r}" for name, value in one_rule.items())
         raise LimiterRuleInvalidError(

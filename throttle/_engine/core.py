@@ -37,7 +37,7 @@ class Core:
 
     While nobody is `waiting`, a call whose int cost is in `shortcut` needs nothing but
     `backend.try_acquire`. The table stays empty if the limiter uses a feature that needs more.
-    Answer limiter `is_simple` if admitting a call involves no I/O, no parent and no setting.
+    A limiter `is_simple` if admitting a call involves no I/O, no parent and no setting.
     `policy` is `own_policy`, unless that is overridden.
     """
 

@@ -12,7 +12,7 @@ from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charge, Charges, rate_for, rates_of
-from .._model.checks import MAX_COUNT, REQUESTS, Cost, costs_of
+from .._model.checks import MAX_COUNT, REQUESTS, UNLIMITED, Cost, costs_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Rule, Rules, as_rules
@@ -83,7 +83,7 @@ class Policy:
         self.tiers = {name: RuleSet(rules) for name, rules in (config.tiers or {}).items()}
         self.rules = sum((tier.rules for tier in self.tiers.values()), self.default.rules)
         self.units = dict.fromkeys([REQUESTS, *(rule.unit for rule in self.rules)])
-        self.takes_any_unit = bool(config.learn or config.rules_of)
+        self.takes_any_unit = bool(config.learn or config.rules_of) or config.rules == UNLIMITED
         self.units_given: dict[str, None] = {}  # by calls, where it takes any
         # Only a bucket cares when its rule changed, so only then is a clock read for it.
         self._age = age if any(rule.algorithm == "token_bucket" for rule in self.rules) else None
@@ -146,7 +146,7 @@ class Policy:
             costs = {unit: amount for unit, amount in costs.items() if unit in self.units}
         elif not query and len(self.units_given) < _MOST_CACHED:
             self.units_given |= dict.fromkeys(costs)
-        is_complete, too_large = True, None
+        is_complete, too_large, never_fits = True, None, False
         for rule, main, burst in rule_set.rates:
             room = max(main.size, burst.size) if burst else main.size
             if rule.unit not in costs:
@@ -156,6 +156,8 @@ class Policy:
                         f"cost is {brief(cost)}, but {rule!r} counts {rule.unit!r}: "
                         f"pass cost={{{rule.unit!r}: ...}}"
                     )
+            elif costs[rule.unit] and not room:
+                never_fits = True
             elif costs[rule.unit] > room and main.id in rule_set.ends:
                 too_large = max(
                     too_large or (0, rule), (rule_set.ends[main.id], rule), key=itemgetter(0)
@@ -169,7 +171,7 @@ class Policy:
             Charge(rule, main, burst, costs.get(rule.unit, 0))
             for rule, main, burst in rule_set.rates
         ]
-        charges = Charges(items, costs, self.learning is not None, self._age)
+        charges = Charges(items, costs, self.learning is not None, self._age, never_fits)
         charges.too_large = too_large
         if type(cost) is int and is_complete:
             if len(rule_set.by_cost) >= _MOST_CACHED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -138,6 +139,8 @@ async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool)
 
 async def time_for(calls: int, levels: list[Level], cost: Cost) -> float | None:
     """Return about how many seconds it would take until the last of `calls` more has started."""
+    if calls and any(level.charges.never_fits for level in levels):
+        return math.inf
     times: list[int] = []
     snapshots, below = await snapshots_of(levels, cost), None
     paused_for = max(snapshot.paused_for for snapshot in snapshots)

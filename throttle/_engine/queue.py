@@ -454,7 +454,7 @@ class Scheduler(Guarded):
         del waiter.path[depth:]
 
     def _recall(self, waiter: Waiter, depth: int) -> None:
-        """Put a waiter that is through a queue back in that queue's queue."""
+        """Have a waiter that is through a queue wait to be let through it again."""
         queue = waiter.path[depth]
         if waiter.state == WaiterState.SLEEPING:
             waiter.sleeper.wake()

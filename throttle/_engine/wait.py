@@ -14,6 +14,7 @@ from .._model.checks import SECOND, Cost
 from .._model.errors import StoreUnavailable, ThrottleError
 from .._model.operations import PASSING_BY, Blocker, Position, Rejection, Role
 from .._model.results import log
+from .._model.wording import span
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import put_off_if_locked
 from .._system.sleepers import Sleeper, new_sleeper, running_loop
@@ -57,6 +58,8 @@ class WaitingCall(Protocol):
 
     async def pass_by(self) -> Rejection | None: ...
 
+    def never_fits(self) -> bool: ...
+
 
 class Wait:
     """Only the front of a queue asks the store, and it reserves nothing: it sleeps and asks again.
@@ -94,6 +97,8 @@ class Wait:
                 if call.arrival < call.levels[0].core.cancelled_before:
                     call.rejection = queued_behind(*self._furthest_queue(), self.clock)
                     return call.rejection
+                if call.never_fits():
+                    break
                 if scheduler.begin_asking(waiter):
                     blocked_by_vendor = waiter.path[0].blocked_by_vendor
                     call.waited_for_vendor += blocked_by_vendor - self.vendor_mark
@@ -102,7 +107,11 @@ class Wait:
                     rejection = await self._ask()
                     if has_passed := rejection is None:
                         return None
-                    if rejection and not await self._lead(rejection, asked_at):
+                    if (
+                        rejection
+                        and not call.never_fits()
+                        and not await self._lead(rejection, asked_at)
+                    ):
                         is_no_limit = rejection.is_advisory or rejection.cause == causes.QUEUE
                         if is_no_limit and self._learns():
                             break  # The slow start turns nobody away.
@@ -339,10 +348,10 @@ class Wait:
             is_for_slot = rejection.blocker == Blocker.SLOT
             log.log(
                 logging.WARNING if is_news else logging.INFO,
-                "limiter %r: waiting %s (%.1f s so far, %d in line): %s",
+                "limiter %r: waiting %s (%s so far, %d in the queue): %s",
                 self.call.levels[self.call.stopped_at].core.name,
-                "for running calls" if is_for_slot else f"{rejection.retry_after:.1f} s",
-                waited / SECOND,
+                "for running calls" if is_for_slot else span(rejection.retry_after),
+                span(waited / SECOND),
                 len(queue.members),
                 rejection.reason,
             )
@@ -352,7 +361,7 @@ async def back_off(levels: Sequence[Level], length: int, is_async: bool) -> int:
     """Have a refused call sleep outside every queue, unless it is woken. Return for how long."""
     clock, own, sleeper = clock_of(levels), levels[0], new_sleeper(is_async)
     if length > _VERY_LONG_WAIT * SECOND and own.key not in own.callers.backing_off.values():
-        what = f"{length / SECOND:.1f} s"
+        what = span(length / SECOND)
         log.warning("limiter %r: waiting %s: %s", own.core.name, what, causes.ASKED_BY_VENDOR)
     began = now = clock.now()
     try:
@@ -372,7 +381,7 @@ async def back_off(levels: Sequence[Level], length: int, is_async: bool) -> int:
 def _check_clock(level: Level, clock: WaitClock, now: int, wait: int, is_async: bool) -> None:
     if clock.is_stopped(now, is_async):
         raise ThrottleError(
-            f"limiter {level.core.name!r} must wait {wait / SECOND} s, but the clock is frozen and "
-            "nobody moves it: use throttle.testing.frozen_time, or move the clock from another "
+            f"limiter {level.core.name!r} must wait {span(wait / SECOND)}, but the clock is frozen "
+            "and nobody moves it: use throttle.testing.frozen_time, or move the clock from another "
             "thread"
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._model import causes
+from .._model.wording import span
 from . import tuning
 from .backoff import Episode
 from .limits import UNLIMITED, Bucket, LearnedLimit, Log
@@ -138,7 +139,7 @@ class Window:
     """Hypothesis: `count` calls in one of the usual windows, at whatever pace.
 
     The true rule is among those that explain every refusal, so obey the most generous of them.
-    Answer wrong one is soon refused, and drops out. Bursts stay allowed, and idle time needs no
+    A wrong one is soon refused, and drops out. Bursts stay allowed, and idle time needs no
     care.
     """
 
@@ -201,7 +202,7 @@ class Window:
         return self.limit.log.due(at, last + 1, 0) + windows * self.limit.log.span
 
     def __str__(self) -> str:
-        return f"about {self.count} in {self.window} s"
+        return f"about {self.count} in {span(self.window)}"
 
     def _counted(self, evidence: Evidence) -> int:
         return evidence.calls_since(evidence.episode.began - self.window)

@@ -48,6 +48,8 @@ def rates_of(rule: Rule, owner: str = "") -> tuple[Rate, Rate | None]:
         # The spelling of the id is part of the stored formats.
         period = f"{duration(source.window, 'window')}{f'@{source.zone}' if source.zone else ''}"
         identity = f"{role}{owner}:{source.algorithm}:{period}:{rule.unit}"
+        if not source.max_requests:  # Nothing ever fits, and no bucket divides by 0.
+            return rate_for(identity, 1, 0)
         return rate_for(identity, source.max_requests, source.capacity or source.max_requests)
 
     return rate("main", rule), rate("burst", rule.burst) if rule.burst else None
@@ -75,7 +77,8 @@ class Charges:
     """What one call asks of one limiter. `sole` and `amount` are set if one meter decides alone.
 
     `age` gives the time since `set_rules` brought these rules in, where that matters. If it is
-    `too_large` for a rule of an override, that has when the override ends, and the rule.
+    `too_large` for a rule of an override, that has when the override ends, and the rule. If it
+    `never_fits`, as under "0/minute", no wait would help.
     """
 
     def __init__(
@@ -84,7 +87,9 @@ class Charges:
         costs: Mapping[str, int],
         learns: bool,
         age: Callable[[], int] | None,
+        never_fits: bool = False,
     ) -> None:
+        self.never_fits = never_fits
         self.items = items
         self.costs = costs
         self.learns = learns
@@ -98,7 +103,7 @@ class Charges:
         self.too_large: tuple[int, Rule] | None = None
         self.sole: Rate | None = None
         self.amount = 0
-        if len(items) == 1 and not (learns or self.calendars):
+        if len(items) == 1 and not (learns or self.calendars or never_fits):
             _, main, burst, amount = items[0]
             if amount and burst is None:
                 self.sole, self.amount = main, amount

@@ -13,6 +13,7 @@ Duration = float | timedelta
 Cost = int | Mapping[str, int]
 
 REQUESTS = "requests"
+UNLIMITED = "unlimited"  # as text for no rules
 
 SECOND = 1_000_000
 DAY = 86_400 * SECOND

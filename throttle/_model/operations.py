@@ -110,6 +110,8 @@ class Rejection:
     @property
     def retry_after(self) -> float:
         """The wait in seconds. A hint has a floor, so that retrying on it does not spin."""
+        if self.wait == MAX_WAIT and self.rule and not self.rule.max_requests:
+            return self.rule.window  # It may have another rule by then.
         return (max(self.wait, self.hint, MIN_HINT) if self.blocker else self.wait) / SECOND
 
 

@@ -1,8 +1,7 @@
 """Keeping pickles good from one release to the next."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T", bound=type)
 
@@ -19,14 +18,3 @@ def pickle_under(module: str, *values: object, formerly: tuple[str, ...] = ()) -
         value.__module__ = module
     for part in formerly:
         sys.modules[f"{module}.{part}"] = sys.modules[module]
-
-
-def finder(module: str, values: dict[str, Any]) -> Callable[[str], Any]:
-    """Return a `__getattr__` for `module`, through which pickles find `values`."""
-
-    def find(name: str) -> Any:
-        if name not in values:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return values[name]
-
-    return find

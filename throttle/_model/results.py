@@ -12,6 +12,7 @@ from .errors import ThrottleError
 from .feedback import Quota
 from .pickles import loads_older_pickles
 from .rule import Rule
+from .wording import span
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +136,7 @@ class RateLimitExceeded(ThrottleError):
     def __str__(self) -> str:
         subject = "rate limit" if self.name is None else f"rate limit {self.name!r}"
         cause = f" ({self.rule or self.reason})" if self.rule or self.reason else ""
-        return f"{subject} exceeded{cause}: retry after {self.retry_after} s"
+        return f"{subject} exceeded{cause}: retry after {span(self.retry_after)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.retry_after,), {**vars(self), "key": None}

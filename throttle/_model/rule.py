@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from .checks import DAY, REQUESTS, SECOND, Duration, check_choice, check_text, duration, whole
 from .errors import LimiterRuleInvalidError
+from .wording import exact_span
 
 Algorithm = Literal["sliding_window", "token_bucket", "fixed_window"]
 Period = Literal["second", "minute", "hour", "day", "week", "month"]
@@ -96,24 +97,40 @@ class Rule:
         return f"Rule({self.max_requests}, {_period_of(self) or self.window!r}{options})"
 
     def __str__(self) -> str:
-        zone = f" in {self.zone}" if self.zone else ""
-        return f"{self.max_requests} {self.unit} per {_period_of(self) or f'{self.window} s'}{zone}"
+        unit = self.unit.removesuffix("s") if self.max_requests == 1 else self.unit
+        period = _name_of(self.window)
+        if period and (self.zone or period != "month"):  # With no zone, that is just 30 days.
+            per = f"{'an' if period == 'hour' else 'a'} {period}"
+        else:
+            per = f"in {exact_span(self.window)}"
+        return f"{self.max_requests:,} {unit} {per}{f' in {self.zone}' if self.zone else ''}"
 
 
 Rules = Rule | str | Iterable[Rule | str]
 
 
 def as_rules(rules: object, what: str) -> tuple[Rule, ...]:
-    """Return the rules in a Rule, a text, or a list of either."""
-    found: list[object] = []
-    for each in rules if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]:
-        found += _parsed(each) if isinstance(each, str) else [each]
-    checked = tuple(rule for rule in found if isinstance(rule, Rule))
-    if not found or len(checked) < len(found):
+    """Return the rules in a Rule, a text, or a list of either. Only "unlimited" has none."""
+    given = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    if not given or not all(isinstance(each, (Rule, str)) for each in given):
         raise LimiterRuleInvalidError(
             f"{what} is {brief(rules)}: use a Rule, text such as '10/minute', or a list of them"
         )
-    return checked
+    parts: list[Any] = [_parsed(each) if isinstance(each, str) else (each,) for each in given]
+    return sum(parts, ())
+
+
+def with_options(rule: Rule, **options: Any) -> Rule:
+    """Return a rule that was read from text, with an algorithm, a zone or the like."""
+    window = _name_of(rule.window) or rule.window
+    return _rule_of(rule.max_requests, window=window, unit=rule.unit, **options)
+
+
+def _rule_of(max_requests: int, **options: Any) -> Rule:
+    """Return a rule whose count may be 0. Only text can say so: as an int, 0 is often a slip."""
+    rule = Rule(max_requests or 1, **options)
+    vars(rule)["max_requests"] = max_requests
+    return rule
 
 
 def rules_to_json(rules: Iterable[Rule]) -> list[dict[str, Any]]:
@@ -131,13 +148,16 @@ def rules_from_json(found: Iterable[dict[str, Any]]) -> tuple[Rule, ...]:
     rules = []
     for fields in map(dict, found):
         fields["burst"] = fields["burst"] and rules_from_json([fields["burst"]])[0]
-        rules.append(Rule(**fields))
+        rules.append(_rule_of(**fields))
     return tuple(rules)
 
 
+def _name_of(window: float) -> str | None:
+    return next((name for name, micros in PERIODS.items() if micros == window * SECOND), None)
+
+
 def _period_of(rule: Rule) -> str | None:
-    names = (name for name, micros in PERIODS.items() if micros == rule.window * SECOND)
-    return next(names, None) if rule.zone else None
+    return _name_of(rule.window) if rule.zone else None
 
 
 @lru_cache(maxsize=1024)  # `rules_of` may give text at every call.
@@ -146,7 +166,7 @@ def _parsed(text: str) -> tuple[Rule, ...]:
 
     strictest: dict[tuple[float, str], Rule] = {}
     for count, window, unit in parse(text):
-        rule = Rule(count, window, unit=unit)
+        rule = _rule_of(count, window=window, unit=unit)
         if count <= strictest.get((window, unit), rule).max_requests:
             strictest[window, unit] = rule
     return tuple(strictest.values())
@@ -173,7 +193,7 @@ def _checked_zone(zone: str, algorithm: str, window: object, fits: bool) -> str:
 
 
 def _as_burst(given: object, unit: str) -> Rule:
-    burst, *others = _parsed(given) if isinstance(given, str) else [given]
+    burst, *others = (isinstance(given, str) and _parsed(given)) or [given]
     if others or not isinstance(burst, Rule):
         raise LimiterRuleInvalidError(f"burst is {given!r}: use a Rule, as in burst=Rule(5, 60)")
     if burst.burst is not None:

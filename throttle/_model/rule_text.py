@@ -1,12 +1,13 @@
 """Reading rules as people write them: "100/minute", "10 per second; 30k tokens/min"."""
 
+import math
 import re
 import unicodedata
 from fractions import Fraction
 from reprlib import repr as brief
 from typing import Any
 
-from .checks import REQUESTS
+from .checks import REQUESTS, SECOND, UNLIMITED
 from .errors import LimiterRuleInvalidError
 
 MAX_LENGTH = 1000
@@ -26,18 +27,26 @@ _SECONDS: dict[str, Any] = {
     }.items()
     for word in words.split()
 }
-_MULTIPLES = {None: 1, "k": 1000, "m": 1_000_000}
-_WORDS_FOR_REQUESTS = (None, "r", "req", "reqs", "request", "call", "calls")
+_MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
+_WORDS_FOR_REQUESTS = {
+    *("", "r", "req", "reqs", "request", "call", "calls", "q", "query", "queries"),
+    *("hit", "hits", "time", "times", "op", "ops"),
+}
+_INITIALS = {"r": REQUESTS, "q": REQUESTS, "t": "tokens"}  # as in RPM, QPS and TPM
 
 _NUMBER = (
     r"[1-9][0-9]{0,2}(?P<%(name)s>[,_' ])[0-9]{3}(?:(?P=%(name)s)[0-9]{3})*|[0-9]+(?:\.[0-9]+)?"
 )
 _RULE = re.compile(
-    rf" ?(?P<count>{_NUMBER % {'name': 'count_mark'}}) ?(?:(?P<multiple>[km])(?=\b|per))?"
-    r" ?(?P<unit>[a-z][a-z_-]*?)??"
-    rf" ?(?:/|per) ?(?P<length>{_NUMBER % {'name': 'length_mark'}})? ?(?P<period>[a-z]+) ?"
-    r"(?:[,;|]|$)"
+    rf" ?(?P<count>{_NUMBER % {'name': 'count_mark'}})"
+    r"(?P<multiple> ?[km](?=\b|per|[rqt]p[smhd]\b))?"
+    r"(?: ?(?P<initials>[rqt]p[smhd])"
+    r"|(?: ?(?P<unit>[a-z][a-z_-]*?))??(?: ?(?:/|per) ?| (?:every|each|an?|in) )"
+    rf"(?P<length>{_NUMBER % {'name': 'length_mark'}})? ?(?P<period>[a-z]+))"
+    r" ?(?:(?:[,;] ?)?\band (?=[0-9])|[,;|]|$)",
+    re.IGNORECASE | re.ASCII,
 )
+_THOUSANDS_OR_FRACTION = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _DURATION_PART = re.compile(r"([0-9]++(?:\.[0-9]*+)?|\.[0-9]++)\s*+([a-z]++)[\s,]*+")
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})++")
 
@@ -46,10 +55,12 @@ def parse(text: str) -> list[tuple[int, float, str]]:
     """Return the count, the window in seconds and the unit of each rule in `text`."""
     if len(text) > MAX_LENGTH:
         raise _refusal(text, f"is over {MAX_LENGTH:,} characters long")
-    plain = unicodedata.normalize("NFKC", text.lstrip("\ufeff")).lower().strip()
-    plain = re.sub(r"(?<=[a-z])\s*\n\s*(?=[0-9])", ";", plain)  # one rule a line
+    plain = unicodedata.normalize("NFKC", text.lstrip("\ufeff")).strip()
+    plain = re.sub(r"(?<=[a-zA-Z])\s*\n\s*(?=[0-9])", ";", plain)  # one rule a line
     plain = " ".join(plain.split())
     rules: list[tuple[int, float, str]] = []
+    if plain.lower() == UNLIMITED:
+        return rules
     at = 0
     while at < len(plain) or not rules:
         found = _RULE.match(plain, at)
@@ -70,21 +81,39 @@ def duration_in(text: str) -> float | None:
 
 
 def _rule_in(found: re.Match[str], text: str) -> tuple[int, float, str]:
-    multiple, unit, period = found["multiple"], found["unit"], found["period"]
-    if period == "m":
-        raise _refusal(text, "could mean minutes or months: write 'min' or 'month'")
+    unit, period = _unit_and_period(found, text)
+    multiple = found["multiple"] or ""
+    count = _number(found["count"]) * _MULTIPLES[multiple.strip().lower()]
+    window = _number(found["length"] or "1") * _SECONDS[period]
+    if multiple in ("m", " m", " M") and not (found["unit"] or found["initials"]):
+        raise _refusal(text, "has an m that could be a million or a unit: write 5M, or the unit")
+    if not multiple and _THOUSANDS_OR_FRACTION.fullmatch(found["count"]):
+        raise _refusal(text, "has a point in its count, which could be a fraction or a separator")
+    if multiple and count.denominator != 1:
+        raise _refusal(text, "has a count that is not whole")
+    if count.denominator != 1:  # The same rate, in whole calls and with no larger a burst.
+        whole = max(1, math.floor(count))
+        count, window = (
+            Fraction(whole),
+            Fraction(math.ceil(window * whole / count * SECOND), SECOND),
+        )
+    seconds = int(window) if window.denominator == 1 or window > 2**53 else float(window)
+    return int(count), seconds, unit
+
+
+def _unit_and_period(found: re.Match[str], text: str) -> tuple[str, str]:
+    if initials := (found["initials"] or "").lower():
+        if initials == "tps":
+            raise _refusal(text, "could count tokens or transactions: write 'tokens/s' or '/s'")
+        return _INITIALS[initials[0]], initials[-1]
+    unit, period = (found["unit"] or "").lower(), found["period"].lower()
     if period not in _SECONDS:
         raise _refusal(text, f"has the unknown period {brief(period)}")
-    if (unit in _SECONDS and unit != "m") or unit == "per":
+    if unit in _SECONDS or unit == "per":
         raise _refusal(text, "counts something that reads like a period")
-    if not multiple and "." in found["count"]:
-        raise _refusal(text, "has a point in its count, which could be a fraction or a separator")
-    count = _number(found["count"]) * _MULTIPLES[multiple]
-    if count.denominator != 1:
-        raise _refusal(text, "has a count that is not whole")
-    window = _number(found["length"] or "1") * _SECONDS[period]
-    seconds = int(window) if window.denominator == 1 or window > 2**53 else float(window)
-    return int(count), seconds, REQUESTS if unit in _WORDS_FOR_REQUESTS else unit
+    if re.fullmatch("[rqt]p[smhd]", unit):
+        raise _refusal(text, "has two periods")
+    return REQUESTS if unit in _WORDS_FOR_REQUESTS else unit, period
 
 
 def _number(text: str) -> Fraction:
@@ -94,5 +123,5 @@ def _number(text: str) -> Fraction:
 def _refusal(text: str, reason: str) -> LimiterRuleInvalidError:
     return LimiterRuleInvalidError(
         f"{brief(text)} {reason}. The forms are '100/minute', '10 per second; 500/h', '5/10s' "
-        "and '30k tokens/min', with ms, s, min, h, day, week, month or year"
+        "and '30k tokens/min', with ms, s, min, h, day, week, month or year; or 'unlimited'"
     )

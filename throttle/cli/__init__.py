@@ -16,8 +16,10 @@ from reprlib import repr as brief
 from typing import Any, NoReturn
 
 from .._model.errors import LimiterRuleInvalidError, ThrottleError
-from .._model.rule import as_rules
 from .._model.rule_text import duration_in
+from .._model.version import __version__
+from .._model.wording import span
+from ..stores.settings import override_rules
 from . import _text
 from ._fleet import Fleet, Key
 
@@ -86,12 +88,12 @@ def _set(fleet: Fleet, options: Any) -> None:
                 f"{first!r} before {second!r} could be one number or two rules: write one number "
                 "without a space, or rules as '10/second; 100/minute'"
             )
-    rules = as_rules(" ".join(options.rules), "RULES")
+    rules = override_rules(" ".join(options.rules), "RULES")
     seconds = None if options.duration is None else _seconds_in(options.duration)
     lifted = fleet.override(
         options.name, _key(options), rules, options.replace, seconds, options.reason
     )
-    until = "until it is unset" if seconds is None else f"for {_text.span(seconds)}"
+    until = "until it is unset" if seconds is None else f"for {span(seconds)}"
     rest = (
         f"This lifts {'; '.join(lifted) or 'nothing'}"
         if options.replace
@@ -110,7 +112,7 @@ def _pause(fleet: Fleet, options: Any) -> None:
     asked = _seconds_in(" ".join(options.duration))
     seconds = fleet.pause(options.name, _key(options), asked, options.reason)
     earlier = ", by an earlier and longer pause" * (seconds > asked + 1)
-    _say(options, f"{_which(options)} paused for {_text.span(seconds)}{earlier}")
+    _say(options, f"{_which(options)} paused for {span(seconds)}{earlier}")
 
 
 def _resume(fleet: Fleet, options: Any) -> None:
@@ -183,6 +185,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--prefix", help="that of a RedisStore")
     common.add_argument("--table", help="that of a PostgresStore")
     parser = _Parser("throttle", description="See and steer a store's limiters.", parents=[common])
+    parser.add_argument("--version", action="version", version=f"throttle {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(

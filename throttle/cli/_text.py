@@ -5,25 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._model.wording import span
 from ._fleet import ELSEWHERE, configured_in
 
 _KEY_HEADER = ("KEY", "LEFT", "IN FLIGHT", "WAITING", "WHY", "DONE IN", "OVERRIDE", "LEARNED")
-_UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def plain(text: str) -> str:
     """Return one line with no control characters."""
     return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
-
-
-def span(seconds: float) -> str:
-    """Return a duration in its two largest units."""
-    parts: list[str] = []
-    left = round(seconds)
-    for unit, size in _UNITS:
-        count, left = divmod(left, size)
-        parts += [f"{count}{unit}" if count else ""] if count or parts else []
-    return "".join(parts[:2]) or f"{seconds:.1g}s"
 
 
 def of_list(limiters: Sequence[dict[str, Any]]) -> str:

@@ -9,14 +9,13 @@ from http.cookiejar import CookieJar
 from operator import methodcaller
 from typing import Any, Self, Unpack
 
-from .._api.limiter import RateLimiter
 from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, slices_of, start_of
 from ._cookies import cookie_after, not_set_again
-from ._limits import Exchange, Limits, Options, already_limited, check_version, end
+from ._limits import Exchange, Limit, Limits, Options, already_limited, check_version, end
 
 
 class Body:
@@ -155,7 +154,7 @@ class _Limited:
 
     def __init__(
         self,
-        limiter: RateLimiter | None = None,
+        limiter: Limit = None,
         *,
         transport: Any = None,
         **options: Unpack[Options],
@@ -224,7 +223,7 @@ class AsyncLimited(_Limited):
 
 
 def attach_to(
-    client: object, kinds: dict[type, type[_Limited]], limiter: RateLimiter | None, options: Options
+    client: object, kinds: dict[type, type[_Limited]], limiter: Limit, options: Options
 ) -> None:
     """Put a transport around each of a client's own. `kinds` has the class for each client's."""
     kind = next((own for theirs, own in kinds.items() if isinstance(client, theirs)), None)

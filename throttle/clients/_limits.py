@@ -18,6 +18,7 @@ from .._learning.features import Features, features_of_route
 from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
+from .._model.rule import Rule, Rules
 from .._system.process import put_off_if_locked
 from ..http import feedback, retry_after
 from ._routes import host_and_port, key_of_url, route_for
@@ -32,6 +33,9 @@ _MAY_BE_REFUSALS = (400, 403, 418, 429, 503)
 _LONGEST_VENDOR_WAIT = 3600  # in all, of a request that has no `max_wait`
 _UNSTATED_WAIT = 1.0  # after a refusal that no learner hears
 _LONGEST_PAUSE = DAY // SECOND  # likewise. No probe would end one that is wrong.
+
+
+Limit = RateLimiter | Rules | None  # None is a limiter that learns
 
 
 class Options(TypedDict, total=False):
@@ -80,16 +84,12 @@ class Exchange(ABC):
 class Limits:
     """A limiter and the options, for one client. Its own limiter is named after `library`."""
 
-    def __init__(self, library: str, limiter: RateLimiter | None, **given: Unpack[Options]) -> None:
-        if limiter is not None and not isinstance(limiter, RateLimiter):
-            raise LimiterRuleInvalidError(
-                f"limiter is a {type(limiter).__name__}: use a RateLimiter, or None to learn"
-            )
+    def __init__(self, library: str, limiter: Limit, **given: Unpack[Options]) -> None:
         if unknown := given.keys() - Options.__annotations__.keys():
             raise TypeError(
                 f"{min(unknown)}= is no option: use {', '.join(Options.__annotations__)}"
             )
-        self._limiter = limiter or RateLimiter(learn=True, name=f"{library} client")
+        self._limiter = _limiter_from(limiter, f"{library} client")
         core = core_of(self._limiter)
         self._learns = any(each.policy.learning for each in core.chain())
         max_wait, hold, retries = (
@@ -169,6 +169,30 @@ class Limits:
                     await exchange.discard(response)
             raise
         return response
+
+
+def limiter_in(client: object) -> RateLimiter | None:
+    """Return the limiter of a client, of a part of one, or of the client inside an SDK."""
+    inner = getattr(client, "_client", client)  # as openai and anthropic have it
+    parts = [client, getattr(inner, "_transport", None)]
+    for several in (getattr(client, name, None) for name in ("adapters", "_middlewares")):
+        if isinstance(several, (dict, list, tuple)):
+            parts += several.values() if isinstance(several, dict) else several
+    found = (getattr(part, "_limits", None) for part in parts)
+    return next((each._limiter for each in found if isinstance(each, Limits)), None)
+
+
+def _limiter_from(limit: Limit, name: str) -> RateLimiter:
+    if limit is None:
+        return RateLimiter(learn=True, name=name)
+    if isinstance(limit, (str, Rule, list)):
+        return RateLimiter(limit, name=name)
+    if not isinstance(limit, RateLimiter):
+        raise LimiterRuleInvalidError(
+            f"limiter is a {type(limit).__name__}: use a RateLimiter, text such as '10/second', "
+            "or None to learn"
+        )
+    return limit
 
 
 async def end(call: Call | None) -> None:

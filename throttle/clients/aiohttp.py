@@ -10,13 +10,12 @@ import aiohttp
 from aiohttp import BytesPayload, ClientRequest, MultipartWriter
 from wrapt import ObjectProxy
 
-from .._api.limiter import RateLimiter
 from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._system.clock import real_seconds
 from ._ahead import LONGEST_READ
 from ._cookies import with_changes
-from ._limits import Exchange, Limits, Options, check_version, end
+from ._limits import Exchange, Limit, Limits, Options, check_version, end
 
 if TYPE_CHECKING:
     from aiohttp import ClientHandlerType, ClientMiddlewareType
@@ -27,9 +26,7 @@ _LOWEST_VERSION = "3.12.1"
 _LOOK = 0.002  # seconds between looks at how much of a body has come
 
 
-def middleware(
-    limiter: RateLimiter | None = None, **options: Unpack[Options]
-) -> ClientMiddlewareType:
+def middleware(limiter: Limit = None, **options: Unpack[Options]) -> ClientMiddlewareType:
     """For `ClientSession(middlewares=[...])`. With no limiter, it learns each host's limits.
 
     `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
@@ -42,6 +39,7 @@ def middleware(
     async def limited(request: ClientRequest, handler: ClientHandlerType) -> Any:
         return await limits.send(_AiohttpExchange(request, handler))
 
+    vars(limited)["_limits"] = limits  # for `limiter_of`
     return limited
 
 

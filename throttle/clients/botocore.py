@@ -8,13 +8,12 @@ import weakref
 from contextvars import ContextVar
 from typing import Any, TypeVar, Unpack
 
-from .._api.limiter import RateLimiter
 from .._engine.call import Call
 from .._learning.features import Features, Kind, feature, features_of_url
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
 from .._system.sleepers import run_to_end
-from ._limits import Limits, Options, already_limited, check_version
+from ._limits import Limit, Limits, Options, already_limited, check_version, limiter_in
 
 __all__ = ["attach"]
 
@@ -25,12 +24,8 @@ _KEPT = "throttle_features"  # in a call's context
 _LONGEST_NAME = 1024
 _MODEL = re.compile(r"/model/([^/]+)/")  # of Bedrock
 
-_attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
-
-def attach(
-    client: _Client, limiter: RateLimiter | None = None, **options: Unpack[Options]
-) -> _Client:
+def attach(client: _Client, limiter: Limit = None, **options: Unpack[Options]) -> _Client:
     """Limit a client, and return it. With no limiter, it learns.
 
     Each attempt pays, and botocore's own retries do the repeating. `key`, `route`, `cost` and
@@ -46,7 +41,7 @@ def attach(
         raise LimiterRuleInvalidError(
             "retries= would do nothing: set botocore's own, in its Config"
         )
-    if client in _attached:
+    if limiter_in(client):
         raise already_limited()
     check_version(sys.modules["botocore"], _LOWEST_VERSION)
     own, limits = vars(client), Limits("botocore", limiter, **options)
@@ -58,7 +53,7 @@ def attach(
     events.register_first("before-parameter-build", _note_parameters)
     events.register_first(f"request-created.{service}", hooks.before_signing)
     events.register_first("response-received", hooks.after_reply)
-    _attached.add(client)
+    own["_limits"] = limits  # for `limiter_of`
     return client
 
 

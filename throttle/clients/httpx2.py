@@ -4,9 +4,8 @@ from typing import TypeVar, Unpack
 
 import httpx2
 
-from .._api.limiter import RateLimiter
 from ._httpx import AsyncLimited, Body, SyncLimited, attach_to
-from ._limits import Options
+from ._limits import Limit, Options
 
 __all__ = ["AsyncTransport", "Transport", "attach"]
 
@@ -34,9 +33,7 @@ class AsyncTransport(AsyncLimited, httpx2.AsyncBaseTransport):
     _library, _lowest_version, _body = httpx2, _LOWEST_VERSION, _Body
 
 
-def attach(
-    client: _Client, limiter: RateLimiter | None = None, **options: Unpack[Options]
-) -> _Client:
+def attach(client: _Client, limiter: Limit = None, **options: Unpack[Options]) -> _Client:
     """Limit a client, with its proxies and mounts, and return it. With no limiter, it learns.
 
     `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are

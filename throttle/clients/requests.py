@@ -18,14 +18,13 @@ from requests import PreparedRequest, Response, Session
 from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3 import HTTPResponse, Retry
 
-from .._api.limiter import RateLimiter
 from .._api.repeats import Rewinder
 from .._engine.call import Call, CallState
 from .._model.errors import LimiterRuleInvalidError
 from .._system.sleepers import run_to_end
 from ._ahead import Ahead, start_of
 from ._cookies import cookie_after, not_set_again
-from ._limits import Exchange, Limits, Options, already_limited, check_version, end
+from ._limits import Exchange, Limit, Limits, Options, already_limited, check_version, end
 
 __all__ = ["Adapter", "attach"]
 
@@ -34,9 +33,7 @@ _CHUNK = 16_384
 _LOWEST_VERSIONS = {requests: "2.31.0", urllib3: "2.2.2"}
 
 
-def attach(
-    client: _Session, limiter: RateLimiter | None = None, **options: Unpack[Options]
-) -> _Session:
+def attach(client: _Session, limiter: Limit = None, **options: Unpack[Options]) -> _Session:
     """Limit a session, through all its adapters, and return it. With no limiter, it learns.
 
     `key`, `route`, `cost` and `priority` may be functions of the request. `max_wait` and `hold` are
@@ -63,7 +60,7 @@ class Adapter(HTTPAdapter):
 
     __attrs__ = [*HTTPAdapter.__attrs__, "_limits"]  # noqa: RUF012  (what a pickle keeps)
 
-    def __init__(self, limiter: RateLimiter | None = None, **options: Any) -> None:
+    def __init__(self, limiter: Limit = None, **options: Any) -> None:
         if options.get("max_retries"):
             raise LimiterRuleInvalidError(
                 "max_retries would send requests that the limiter never sees: use retries="
@@ -77,7 +74,7 @@ class Adapter(HTTPAdapter):
         return _send(self._limits, request, partial(super().send, request, *args, **kwargs))
 
 
-def _limits_for(limiter: RateLimiter | None, options: Any) -> Limits:
+def _limits_for(limiter: Limit, options: Any) -> Limits:
     for library, lowest in _LOWEST_VERSIONS.items():
         check_version(library, lowest)
     return Limits("requests", limiter, **options)

@@ -11,7 +11,7 @@ from typing import Any, Generic, NoReturn, TypeGuard, TypeVar
 from .._ledger.account import Account, acquire_together
 from .._ledger.meters import METERS, Meter
 from .._ledger.usage import Environment
-from .._model.charges import Charges
+from .._model.charges import Charges, Rate
 from .._model.checks import SECOND
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import check_hashable
@@ -328,6 +328,13 @@ class MemoryBackend(Backend, Guarded):
         return entry if entry.expiry(now) > now else None
 
 
+class _RoomyAccount(Account):
+    __slots__ = ()
+
+    def fit_rules(self, acquire: Acquire, *_: object) -> Sequence[Rate]:
+        return acquire.charges.mains
+
+
 class Unlimited(MemoryBackend):
     """A backend whose accounts are always empty, and so lets every call pass."""
 
@@ -339,10 +346,10 @@ class Unlimited(MemoryBackend):
         return PAID
 
     def execute_now(self, key: Hashable, operation: Operation[object]) -> Any:
-        return Account(_UNIX_TIME).apply(operation, 0)
+        return _RoomyAccount(_UNIX_TIME).apply(operation, 0)
 
     def _account(self, key: Hashable, operation: Operation[object], now: int) -> Account:
-        return Account(_UNIX_TIME)
+        return _RoomyAccount(_UNIX_TIME)
 
 
 def apply_in_memory(commands: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from .._model.checks import MAX_DURATION
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import digest_of
 from .._model.operations import Fields, Rejection
-from .._model.rule import Rule, rules_from_json, rules_to_json
+from .._model.rule import Rule, as_rules, rules_from_json, rules_to_json
 from .._system.clock import WaitClock
 
 # The fields of a limiter's settings, and lastly a key's. They are part of the stored formats.
@@ -35,6 +35,16 @@ def check_reason(reason: object) -> str:
     raise LimiterRuleInvalidError(
         f"reason is {brief(reason)}: use one line of plain text, "
         f"of up to {_LONGEST_REASON} characters"
+    )
+
+
+def override_rules(rules: object, what: str) -> tuple[Rule, ...]:
+    """Return the rules for an override, which must have some."""
+    if found := as_rules(rules, what):
+        return found
+    raise LimiterRuleInvalidError(
+        f"{what} is {brief(rules)}, but an override is a limit: to lift the configured rules, "
+        "replace them with a high one"
     )
 
 

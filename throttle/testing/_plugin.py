@@ -1,6 +1,6 @@
-"""The `throttle_time` fixture, which pytest finds through an entry point.
+"""The `throttle_time` and `no_limits` fixtures, which pytest finds through an entry point.
 
-It is installed as the top-level module `_throttle_pytest`, and imports the package only when the
+It is installed as the top-level module `_throttle_pytest`, and imports the package only when a
 fixture is used. So pytest still starts in a project that has a `throttle.py` of its own.
 """
 
@@ -16,3 +16,12 @@ def throttle_time() -> Iterator[object]:
 
     with frozen_time() as clock:
         yield clock
+
+
+@pytest.fixture
+def no_limits() -> Iterator[None]:
+    """Run the test inside `throttle.testing.no_limits()`."""
+    from throttle import testing
+
+    with testing.no_limits():
+        yield

@@ -26,7 +26,7 @@ from .transaction import StoredAccount, Transaction, marks
 _LOCKS = 1024  # Accounts share this many, since the server's table of locks is small.
 
 # The server gives up on a lock before we give up on the server, and so shows that it is well.
-# Answer client that stalls is cut off. A commit does not wait for the disk: a crash may lose it.
+# A client that stalls is cut off. A commit does not wait for the disk: a crash may lose it.
 _SETTINGS = """SELECT set_config('statement_timeout', ?, true),
     set_config('idle_in_transaction_session_timeout', ?, true),
     set_config('synchronous_commit', 'off', true)"""

@@ -1,0 +1,172 @@
+"""Short ways to say common things."""
+
+import asyncio
+import contextlib
+import math
+import sys
+from importlib.metadata import version
+
+import httpx
+import pytest
+import requests
+
+import throttle
+from support import Boom, in_thread, passes, remaining, run, wait_until
+from throttle import (
+    LimiterRuleInvalidError,
+    RateLimiter,
+    RateLimitExceeded,
+    limiter_of,
+    rate_limited,
+)
+from throttle.clients import httpx as for_httpx
+from throttle.clients import requests as for_requests
+
+
+def test_unlimited_lets_every_call_pass_and_can_still_be_paused(make):
+    limiter = make("unlimited")
+    assert all(limiter.request(cost={"tokens": 10**9}) for _ in range(5))
+    limiter.pause(5)
+    assert limiter.request().retry_after == 5
+
+
+def test_a_count_of_zero_rejects_and_never_blocks(make, clock):
+    limiter = make("0/minute")
+    assert (limiter.allow(), limiter.request().retry_after) == (False, 60)
+    with pytest.raises(RateLimitExceeded, match="0 requests a minute"):
+        passes(limiter)
+    assert (clock.now(), limiter.eta(1), limiter.remaining_requests()) == (0, math.inf, 0)
+
+
+def test_a_tier_may_be_unlimited_or_closed(make):
+    limiter = make(tiers={"staff": "unlimited", "banned": "0/day"})
+    assert limiter.request("a", tier="staff")
+    assert not limiter.request("b", tier="banned")
+
+
+def test_waiters_give_up_when_their_rule_is_closed():
+    limiter = RateLimiter("1/hour")
+    limiter.allow()
+    waiters = [in_thread(passes, limiter) for _ in range(3)]
+    wait_until(lambda: limiter.status().waiting == 3)
+    limiter.set_rules("0/hour")
+    assert [type(each.exception(5)) for each in waiters] == [RateLimitExceeded] * 3
+
+
+def test_an_override_cannot_be_unlimited():
+    with pytest.raises(LimiterRuleInvalidError, match="unlimited"):
+        RateLimiter(1, 1).override("unlimited")
+
+
+def test_no_method_needs_a_key(make):
+    limiter = make(1, window=10)
+    assert (limiter.allow(), limiter.allow_request()) == (True, False)
+    assert asyncio.run(limiter.retry_after_async()) == 10
+    limiter.reset()
+    assert limiter.allow()
+    asyncio.run(limiter.reset_async())
+    limiter.pause(seconds=3)
+    assert limiter.retry_after() == 3
+
+
+def test_a_limiter_is_a_context_manager(make, clock):
+    limiter = make(1, 10, max_in_flight=1)
+
+    async def in_task():
+        async with limiter:
+            return limiter.status().in_flight
+
+    with limiter:
+        assert limiter.status().in_flight == 1
+    with contextlib.suppress(Boom), limiter:
+        raise Boom
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(limiter)
+    assert asyncio.run(in_task()) == 1
+    assert (clock.now(), limiter.status().in_flight) == (30, 0)
+
+
+def test_each_block_ends_its_own_permit():
+    limiter = RateLimiter("10/hour", max_in_flight=3)
+
+    async def block(turns):
+        async with limiter as permit:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            permit.settle(0)
+        return limiter.status().in_flight
+
+    async def main():
+        return await asyncio.gather(block(1), block(9), block(5))
+
+    assert asyncio.run(main()) == [2, 0, 1]
+    assert remaining(limiter) == [10]
+
+
+def test_each_waits_before_every_item_and_not_after_the_last(make, clock):
+    limiter = make(2, 10)
+    assert [(item, clock.now()) for item in limiter.each("abc")] == [("a", 0), ("b", 0), ("c", 10)]
+    assert remaining(limiter) == [1]
+
+
+def test_each_takes_async_items_a_key_and_a_cost(make, clock):
+    limiter = make(5, 10)
+
+    async def words():
+        for word in ("abc", "de", "f"):
+            yield word
+
+    async def main():
+        paced = [clock.now() async for _ in limiter.each(words(), "k", cost=len)]
+        return paced + [item async for item in limiter.each([7], "k")]
+
+    assert asyncio.run(main()) == [0, 0, 10, 7]
+    with pytest.raises(TypeError, match="async for"):
+        next(limiter.each(words()))
+
+
+def test_each_loses_no_item_when_a_wait_is_cut_short():
+    limiter = RateLimiter("1/hour")
+    items = limiter.each("ab")
+
+    async def main():
+        first = await anext(items)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(items), 0.01)
+        limiter.reset()
+        return [first, await anext(items)]
+
+    assert asyncio.run(main()) == ["a", "b"]
+
+
+def test_the_decorator_takes_a_limiter_first():
+    limiter = RateLimiter(1, 60)
+    assert limiter_of(rate_limited(limiter)(print)) is limiter
+
+
+@pytest.mark.parametrize(
+    ("attach", "client"),
+    [(for_httpx.attach, httpx.Client), (for_requests.attach, requests.Session)],
+)
+def test_a_client_takes_text_and_shows_its_limiter(attach, client):
+    with attach(client(), "5/second") as limited, client() as plain:
+        assert limiter_of(limited).rules == (throttle.Rule(5, 1),)
+        with pytest.raises(TypeError, match="has no limiter"):
+            limiter_of(plain)
+
+
+def test_the_version_is_the_same_everywhere():
+    assert throttle.__version__ == version("throttle-decorators")
+    assert (
+        run(sys.executable, "-m", "throttle", "--version") == f"throttle {throttle.__version__}\n"
+    )
+
+
+def test_no_limits_is_a_fixture(no_limits):
+    limiter = RateLimiter("0/day")
+    assert limiter.allow()
+    assert passes(limiter)
+
+
+def test_a_long_wait_is_shown_in_hours_and_minutes():
+    assert str(RateLimitExceeded(37_561.049946)).endswith("retry after 10h 26m")
