@@ -3,7 +3,6 @@
 Run it with `uvicorn --app-dir examples fastapi_service:app`.
 """
 
-import math
 from typing import Annotated
 
 from fastapi import FastAPI, Header
@@ -15,11 +14,11 @@ app = FastAPI()
 
 
 @app.exception_handler(RateLimitExceeded)
-async def refused(request, error):
-    headers = {"Retry-After": str(math.ceil(error.retry_after))}
+async def rejected(request, error):
     if error.name == "customers":
-        return JSONResponse({"detail": "Too many requests"}, 429, headers)
+        return JSONResponse({"detail": "Too many requests"}, 429, error.headers())
     # Our own quota with the vendor has run out, which is not this customer's doing.
+    headers = {"Retry-After": error.headers()["Retry-After"]}
     return JSONResponse({"detail": "Try again later"}, 503, headers)
 
 

@@ -124,7 +124,7 @@ def test_a_wait_of_over_a_minute_is_one_warning(clock, caplog):
 
     asyncio.run(main())
     (warning,) = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
-    assert ("45.0 s" in warning, "the rule" in warning) == (True, True)
+    assert ("waiting 45s" in warning, "the rule" in warning) == (True, True)
 
 
 @pytest.fixture(params=["httpx", "requests"])

@@ -322,7 +322,7 @@ def test_requests_rewinds_a_file(serve, learner):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"limiter": "9/s"}, "use a RateLimiter"),
+        ({"limiter": 9}, "use a RateLimiter"),
         ({"cost": -1}, "cost is -1"),
         ({"priority": "high"}, "use an int"),
         ({"retries": 1.5}, "retries is 1.5"),

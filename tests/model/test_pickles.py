@@ -61,6 +61,8 @@ def assert_alike(loaded, expected):
         repr(expected),
         str(expected),
     )
+    if hasattr(expected, "headers"):
+        assert loaded.headers() == expected.headers()
     assert loaded == expected or isinstance(expected, (Exception, RateLimiter))
 
 

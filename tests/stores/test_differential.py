@@ -83,7 +83,8 @@ class Player:
         return self.request(call)
 
     def request(self, call):
-        return self.limiter.request(**self.options(call))
+        decision = self.limiter.request(**self.options(call))
+        return decision, decision.headers(), decision.reset_after
 
     def stream(self, count, span):
         return [(self.request(("large", 1, 1)), self.advance(span / 50)) for _ in range(count)]
@@ -128,7 +129,7 @@ class Player:
         try:
             answer = getattr(self, action)(*args)
         except RateLimitExceeded as refused:
-            answer = (refused.retry_after, refused.rule)
+            answer = (refused.retry_after, refused.rule, refused.headers())
         except ValueError as error:
             answer = str(error)
         return answer, [self.limiter.status(tier=tier) for tier in self.tiers]
@@ -240,7 +241,7 @@ class Tenants:
         try:
             dice.choice([self.start, self.end, self.advance] * 6 + [self.meddle])(dice)
         except RateLimitExceeded as refused:
-            answer = (refused.retry_after, refused.rule)
+            answer = (refused.retry_after, refused.rule, refused.headers())
         return answer, self.each.status("a"), self.all.status(), self.vendor.status()
 
 

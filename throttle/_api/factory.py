@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from .._engine.call import Call, exceeded
+from .._engine.call import Call
 from .._engine.config import CallOptions
 from .._engine.core import Core
+from .._engine.decisions import exceeded
 from .._engine.level import levels_of
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
-from .._model.operations import PAID, Rejection
+from .._model.operations import PAID, Figures, Rejection
 from .limiter import RateLimiter, core_of
 from .repeats import Rewinder, prepare_repeat
 from .selectors import Args, Kwargs, Select
@@ -44,6 +45,7 @@ class CallFactory:
         self.limiter: RateLimiter | None = None
         self.core: Core | None = None
         self.find_limiter: Callable[[Any, Args, Kwargs], RateLimiter]
+        self.shortcut_figures = Figures.IF_REJECTED  # Without them, a rejection has no wait.
         self.key = key
         self.key_position = key_position
         self._cost: Any = cost
@@ -97,22 +99,24 @@ class CallFactory:
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
-        if answer and type(answer) is Rejection and self.options.mode == "raise":
-            raise exceeded(answer, key, core.name)
+        charges = core.shortcut.get(self.plain_cost) if answer else None
+        if charges and type(answer) is Rejection and self.options.mode == "raise":
+            raise exceeded(
+                answer, key, core.name, [*zip(charges.items, answer.usage, strict=False)]
+            )
         if not self._selects:
             cost = self._cost
             call = Call(levels_of(core, key, cost, None), cost, self._priority, self.options)
         else:
             cost = self._cost_of(instance, args, kwargs)
             if self._is_plain and type(cost) is int and not (core.waiting or core.needs_io):
-                answer = (charges := core.shortcut.get(cost)) and core.backend.try_acquire(
-                    key, charges
-                )
+                known = core.shortcut.get(cost)
+                answer = known and core.backend.try_acquire(key, known, self.shortcut_figures)
                 if answer is PAID:
                     return None
             call = self._call(core, key, cost, instance, args, kwargs)
         if answer and type(answer) is Rejection:
-            call.rejection = answer
+            call.rejection, call.results = answer, [answer]
         return call
 
     def _cost_of(self, instance: Any, args: Args, kwargs: Kwargs) -> Any:

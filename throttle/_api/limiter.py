@@ -24,6 +24,7 @@ from .._engine.config import (
     rules_from,
 )
 from .._engine.core import Core
+from .._engine.decisions import allowed, rejected
 from .._engine.level import Level, levels_of
 from .._engine.policy import RuleSet
 from .._engine.queries import preview, snapshots_of, status_of, time_for
@@ -43,8 +44,8 @@ from .._model.checks import (
 )
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
-from .._model.operations import PAID, Operation, Pause, Rejection, Reset
-from .._model.results import Allowed, Decision, Rejected, Status
+from .._model.operations import PAID, Figures, Operation, Pause, Rejection, Reset
+from .._model.results import Decision, Status
 from .._model.rule import Algorithm, Period, Rule, Rules
 from .._system.clock import ClockLike
 from .._system.sleepers import run_to_end
@@ -56,7 +57,8 @@ from .permit import OpenBlocks, Permit
 
 T = TypeVar("T")
 
-_ALLOWED = Allowed()
+_NEVER, _, _ALWAYS = Figures  # A member is slow to look up.
+_WITH_FIGURES = NO_END._replace(figures=_ALWAYS)
 
 
 class RateLimiter:
@@ -158,9 +160,10 @@ class RateLimiter:
         if (
             charges is None
             or core.waiting
-            or not (result := core.backend.try_acquire(key, charges, False))
+            or not (result := core.backend.try_acquire(key, charges, _NEVER))
         ):
-            return bool(self.request(key))
+            with Call(levels_of(core, key, 1, None), 1, 0, NO_END) as call:
+                return not run_to_end(call.acquire(raises=False))
         return result is PAID
 
     def allow_request(self, client_id: Hashable = None) -> bool:
@@ -170,19 +173,20 @@ class RateLimiter:
     def request(
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None, priority: int = 0
     ) -> Decision:
-        """Spend `cost` if it fits now, and otherwise say how long to wait."""
+        """Spend `cost` if it fits now. The decision says what is left, or how long to wait."""
         core = self._core
         is_plain = type(cost) is int and tier is None and type(priority) is int and not priority
         charges = core.shortcut.get(cost) if is_plain else None  # type: ignore[arg-type]
         if (
             charges is None
             or core.waiting
-            or not (result := core.backend.try_acquire(key, charges))
+            or not (result := core.backend.try_acquire(key, charges, _ALWAYS))
         ):
             return run_to_end(self._request(key, cost, tier, priority, is_async=False))
+        standings = [*zip(charges.items, result.usage, strict=False)]
         if type(result) is Rejection:
-            return Rejected(result.retry_after, result.rule, core.name, result.reason)
-        return _ALLOWED
+            return rejected(result, core.name, standings)
+        return allowed(standings)
 
     async def request_async(
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None, priority: int = 0
@@ -400,14 +404,14 @@ class RateLimiter:
     async def _request(
         self, key: Hashable, cost: Cost, tier: str | None, priority: int, is_async: bool
     ) -> Decision:
-        call = Call(levels_of(self._core, key, cost, tier), cost, priority_of(priority), NO_END)
+        levels = levels_of(self._core, key, cost, tier)
+        call = Call(levels, cost, priority_of(priority), _WITH_FIGURES)
         call.is_async = is_async
         with call:
             rejection = await call.acquire(raises=False)
         if rejection:
-            name = call.levels[rejection.level].core.name
-            return Rejected(rejection.retry_after, rejection.rule, name, rejection.reason)
-        return _ALLOWED
+            return rejected(rejection, call.levels[rejection.level].core.name, call.standings())
+        return allowed(call.standings())
 
     async def _retry_after(
         self, key: Hashable, cost: Cost, tier: str | None, is_async: bool

@@ -83,7 +83,7 @@ async def _start(call: Call) -> None:
 
 def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper:
     """Wrap a plain function. Once it has returned a type in `later`, it counts as of that kind."""
-    at = factory.key_position
+    at, figures = factory.key_position, factory.shortcut_figures
     # By the instance's class, since a sync and an async client may share a method.
     proven: dict[type, Wrapper] = {}
 
@@ -96,7 +96,7 @@ def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper
             args[at] if instance is None and at < len(args) else factory.key(instance, args, kwargs)
         )
         charges = None if core.waiting else core.shortcut.get(factory.plain_cost)
-        answer = None if charges is None else core.backend.try_acquire(key, charges)
+        answer = None if charges is None else core.backend.try_acquire(key, charges, figures)
         call = (
             None if answer is PAID else factory.call_at(core, key, answer, instance, args, kwargs)
         )
@@ -119,7 +119,7 @@ def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper
 
 
 def _for_coroutine(factory: CallFactory) -> Wrapper:
-    at = factory.key_position
+    at, figures = factory.key_position, factory.shortcut_figures
 
     async def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         core = factory.core or factory.core_for(instance, args, kwargs)
@@ -128,7 +128,7 @@ def _for_coroutine(factory: CallFactory) -> Wrapper:
         )
         is_closed = core.waiting or core.needs_io  # whose I/O would block the loop
         charges = None if is_closed else core.shortcut.get(factory.plain_cost)
-        answer = None if charges is None else core.backend.try_acquire(key, charges)
+        answer = None if charges is None else core.backend.try_acquire(key, charges, figures)
         call = (
             None if answer is PAID else factory.call_at(core, key, answer, instance, args, kwargs)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
 from operator import attrgetter
@@ -27,9 +27,10 @@ from .._model.operations import (
     Renew,
     Result,
     Role,
+    Snapshot,
     undoing,
 )
-from .._model.results import Event, RateLimitExceeded, log
+from .._model.results import Event, log
 from .._system.process import process, put_off_if_locked, raise_if_from_signal
 from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnceSent, in_groups
@@ -37,6 +38,7 @@ from . import outcomes
 from .callers import SlotUse, enclosing_slot, generator_around
 from .config import CallOptions
 from .core import Core
+from .decisions import Standings, exceeded
 from .level import Level, begin_reading_settings, clock_of, have_settings_changed
 from .queries import longest_behind, look_at_queues, snapshots_of
 from .wait import Wait, back_off
@@ -68,6 +70,7 @@ class Call:
     state = CallState.WAITING
     ending = Ending.RUNNING  # as the stores are told it
     rejection: Rejection | None = None  # the latest, from the level with the longest wait
+    results: Sequence[Result | Snapshot] = ()  # of each level, at that rejection
     stopped_at = 0  # the lowest level that rejected it or failed, where it would wait
     waited_for_vendor = 0
     # Given a refusal, it makes the call ready to go again, or says that it must not.
@@ -134,7 +137,8 @@ class Call:
         if levels[0].core.listeners.all:
             self._tell_of(rejection, waited)
         if rejection and raises:
-            raise exceeded(rejection, levels[0].key, levels[rejection.level].core.name)
+            name = levels[rejection.level].core.name
+            raise exceeded(rejection, levels[0].key, name, self.standings())
         return rejection
 
     async def finish(
@@ -222,15 +226,24 @@ class Call:
         """Say whether no wait would help."""
         return any(level.charges.never_fits for level in self.levels)
 
+    def standings(self) -> Standings:
+        """Return what the stores said was left under each rule, if the options ask for that."""
+        results = [each.grant for each in self.levels] if self.levels[0].grant else self.results
+        return [
+            standing
+            for level, result in zip(self.levels, results, strict=False)
+            if result
+            for standing in zip(level.charges.items[: len(level.rule_set.rules)], result.usage)  # noqa: B905
+        ]
+
     async def pass_by(self) -> Rejection | None:
         """Ask as one who will not wait, and so must not overtake those who do."""
         levels, is_async = self.levels, self.is_async
         positions, queued = look_at_queues(levels, self.priority, self.options.has_end, is_async)
         if not queued:
             return await self.ask(positions, is_patient=False)
-        self.rejection = longest_behind(
-            queued, await snapshots_of(levels, self.cost, is_async, is_call=True)
-        )
+        snapshots = await snapshots_of(levels, self.cost, is_async, is_call=True)
+        self.rejection, self.results = longest_behind(queued, snapshots), snapshots
         return self.rejection
 
     async def ask(
@@ -246,22 +259,10 @@ class Call:
                 return self._note_rejections([result])
             level.grant = result
             return None
-        # Settings that are too old travel with the call, to save it a round trip.
-        version = begin_reading_settings(levels, is_call=True)
-        rejection = await self._ask_levels(positions, is_patient, once_sent, version is not None)
-        if version is not None and await have_settings_changed(levels, version, self.is_async):
-            self._withdraw(levels)
-            rejection = await self._ask_levels(positions, is_patient, None, False)
-        return rejection
-
-    async def _ask_levels(
-        self,
-        positions: Sequence[Position],
-        is_patient: bool,
-        once_sent: OnceSent,
-        may_withdraw: bool,
-    ) -> Rejection | None:
-        levels, has_settings, is_nested = self.levels, False, False
+        # The settings come first: a grant that had to be taken back could turn another call away.
+        if (version := begin_reading_settings(levels, is_call=True)) is not None:
+            await have_settings_changed(levels, version, self.is_async)
+        has_settings = is_nested = False
         for level in levels:
             has_settings = has_settings or bool(level.backend.settings.in_force)
             is_nested = is_nested or level.slot is not None
@@ -269,7 +270,7 @@ class Call:
             self._withdraw(levels)
             return self._note_rejections(held)
         # What a task or an earlier store was granted may have to be given back, too.
-        may_withdraw = may_withdraw or (self.needs_io and (self.is_async or len(levels) > 1))
+        may_withdraw = self.needs_io and (self.is_async or len(levels) > 1)
         commands: list[Command[Result]] = []
         for level, position in zip(levels, positions, strict=True):
             own = SKIPPING if is_nested or level.charges.exempt else position
@@ -307,20 +308,26 @@ class Call:
             slots, reports = 0 if level.slot else level.policy.max_in_flight, charges.learns
         call_id = self.id if hold or slots or refundable or reports or position.role else 0
         level.acquire = Acquire(
-            charges, call_id, hold, slots, refundable, position, question, level.subqueue
+            charges,
+            call_id,
+            hold,
+            slots,
+            refundable,
+            position,
+            question,
+            level.subqueue,
+            options.figures,
         )
         return level.acquire
 
     def _note_rejections(self, results: Sequence[Result]) -> Rejection:
-        rejections = []
+        rejections, self.results = [], results
         for at, result in enumerate(results):
             if isinstance(result, Rejection):
                 result.level = at
                 rejections.append(result)
-        self.stopped_at, self.rejection = (
-            rejections[0].level,
-            max(rejections, key=attrgetter("wait")),
-        )
+        self.stopped_at = rejections[0].level
+        self.rejection = max(rejections, key=attrgetter("wait"))
         for at, level in enumerate(self.levels):
             joins = level.acquire and level.acquire.position.role in (Role.JOINS, Role.LEADS)
             if not (joins and at == self.stopped_at and level.backend.needs_io):
@@ -507,11 +514,4 @@ def count_running(core: Core) -> int:
     calls = (reference() for reference in running.copy()) if running else ()
     return sum(
         call is not None and call.state in (CallState.ADMITTED, CallState.STARTED) for call in calls
-    )
-
-
-def exceeded(rejection: Rejection, key: Hashable, name: str | None) -> RateLimitExceeded:
-    """Return the error for a call that is rejected."""
-    return RateLimitExceeded(
-        rejection.retry_after, key=key, name=name, rule=rejection.rule, reason=rejection.reason
     )

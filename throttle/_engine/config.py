@@ -20,6 +20,7 @@ from .._model.checks import (
 )
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
+from .._model.operations import Figures
 from .._model.rule import Period, Rule, Rules, as_rules, with_options
 from .._system.clock import ClockLike, reader_of
 from ..stores.base import POSTGRES_SCHEMES, REDIS_SCHEMES, OnStoreError, Store, is_shared
@@ -172,6 +173,7 @@ class CallOptions(NamedTuple):
     max_vendor_wait: int | None = None  # in all, for what the vendor asks
     inner: CallOptions | None = None  # of a decorator below, at or below which a call may wait
     is_inner: bool = False
+    figures: Figures = Figures.NEVER
 
     @property
     def is_patient(self) -> bool:
@@ -209,6 +211,7 @@ def call_options(
         retries,
         is_estimate=actual_cost is not None,
         refundable=actual_cost is not None,
+        figures=Figures.IF_REJECTED if mode == "raise" or max_wait is not None else Figures.NEVER,
     )
 
 

@@ -16,6 +16,7 @@ from .._model.operations import (
     Blocker,
     Field,
     Fields,
+    Figures,
     Grant,
     Inspect,
     Operation,
@@ -91,13 +92,13 @@ class Account(Usage):
         self, acquire: Acquire, now: int, looks_only: bool = False
     ) -> Sequence[Rate] | Rejection:
         """Return the rate that would pay for each rule, or why the call cannot pass."""
-        result = self._fit(acquire, now, NOBODY, 0, looks_only)
-        has_others = acquire.position.ahead or (self.remote_queue and self.remote_queue.by_owner)
-        if not has_others or isinstance(result, Rejection) or acquire.position.role == Role.SKIPS:
-            return result
-        return self._fit_behind_others(
-            acquire, self.remote_queue or RemoteQueue(0), now, looks_only
-        )
+        result, queue = self._fit(acquire, now, NOBODY, 0, looks_only), self.remote_queue
+        has_others = acquire.position.ahead or (queue and queue.by_owner)
+        if has_others and not isinstance(result, Rejection) and acquire.position.role != Role.SKIPS:
+            result = self._fit_behind_others(acquire, queue or RemoteQueue(0), now, looks_only)
+        if acquire.figures and isinstance(result, Rejection):
+            result.usage = self.left_under_rules(acquire, now)
+        return result
 
     def reject(self, acquire: Acquire, rejection: Rejection, now: int) -> Rejection:
         """Join the remote queue, if the call is going to wait here."""
@@ -121,17 +122,18 @@ class Account(Usage):
         cleared = None
         if charges.learns and not charges.exempt and (self.learning or call_id):
             cleared = self.open_learning().depart(acquire, now)
+        usage = self.left_under_rules(acquire, now) if acquire.figures is Figures.ALWAYS else ()
         if not call_id:
-            return PAID
+            return Grant(usage=usage) if usage else PAID
         if acquire.max_in_flight:
             self.slots = self.slots or self.environment.timers("slot")
             self.slots.add(Timer(now + self.environment.lease, call_id, now))
             self.slot_taken_at = now
         if acquire.refundable:
             self.epoch = self.epoch or call_id
-        elif not cleared:
+        elif not (cleared or usage):
             return ADMITTED
-        return Grant(payers, stamp, self.epoch, cleared)
+        return Grant(payers, stamp, self.epoch, cleared, False, usage)
 
     def open_learning(self) -> Scopes:
         """Return what the key has learned."""

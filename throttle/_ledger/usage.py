@@ -9,13 +9,17 @@ from typing import NamedTuple
 from .._model.charges import Charges, Counted, Rate
 from .._model.checks import MAX_WAIT
 from .._model.operations import (
+    PAID,
     UNTIL_RENEWED,
     Acquire,
     Blocker,
     Ending,
+    Figures,
+    Grant,
     MeterUsage,
     Rejection,
     Release,
+    Result,
     RuleUsage,
 )
 from .._model.timers import EndlessTimers, Timer, Timers
@@ -380,3 +384,15 @@ class Usage:
 def _size(calls: Sequence[tuple[int, int]]) -> tuple[int, int, int]:
     """Return their total, and then what breaks a tie."""
     return sum(amount for _, amount in calls), calls[-1][0] if calls else 0, -len(calls)
+
+
+def result_from(
+    meter: Meter, charges: Charges, now: int, is_taken: bool, figures: Figures
+) -> Result:
+    """Return the result of a call that a key's one meter has decided alone."""
+    rate, usage = meter.rate, []
+    if figures is Figures.ALWAYS or (figures and not is_taken):
+        usage = [RuleUsage(max(0, rate.size - meter.used(now)), meter.wait(rate, now, rate.size))]
+    if is_taken:
+        return Grant(usage=usage) if usage else PAID
+    return Rejection(meter.wait(rate, now, charges.amount), charges.items[0].rule, usage=usage)

@@ -49,6 +49,21 @@ class Ending(IntEnum):
     CANCELLED = 3  # It never began.
 
 
+class Figures(IntEnum):
+    """When the result of an acquire is to say what is left under each rule."""
+
+    NEVER = 0
+    IF_REJECTED = 1
+    ALWAYS = 2
+
+
+class RuleUsage(NamedTuple):
+    """What is left under one rule, and the time until all of it is back."""
+
+    remaining: int
+    reset_after: int
+
+
 @dataclass(slots=True, eq=False)
 class Position:
     """A call's place among others. `ahead` has the costs that it must leave room for."""
@@ -82,6 +97,7 @@ class Rejection:
     subqueue: int = 0
     hint: int = 0
     level: int = 0  # which of a call's limiters it is from, its own being 0
+    usage: Sequence[RuleUsage] = ()
 
     def __post_init__(self) -> None:
         self.wait = min(self.wait, MAX_WAIT)
@@ -128,6 +144,7 @@ class Grant:
     epoch: int = 0
     learning: Any = None
     from_fallback: bool = False
+    usage: Sequence[RuleUsage] = ()
 
 
 PAID = Grant()  # The yes to a call with no end.
@@ -142,13 +159,6 @@ class Released(NamedTuple):
 
     stamp: int
     had_slot: bool
-
-
-class RuleUsage(NamedTuple):
-    """What is left under one rule, and the time until all of it is back."""
-
-    remaining: int
-    reset_after: int
 
 
 class MeterUsage(NamedTuple):
@@ -206,6 +216,7 @@ class Acquire(Operation[Result]):
     position: Position = PASSING_BY
     learning: Any = None
     subqueue: int = 0
+    figures: Figures = Figures.NEVER
     rules_age: int = 0
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,14 +11,68 @@ from typing import Any, Literal
 from .checks import Cost
 from .errors import ThrottleError
 from .feedback import Quota
+from .headers import rate_limit_fields, size_of
 from .pickles import loads_older_pickles
 from .rule import Rule
 from .wording import span
 
 
 @dataclass(frozen=True, slots=True)
-class Allowed:
+class RuleStatus:
+    """How a key stands under one rule.
+
+    Attributes:
+        rule: The rule.
+        remaining: What is left now, in the rule's unit, its burst quota included.
+        reset_after: Seconds until all of the quota is back.
+    """
+
+    rule: Rule
+    remaining: int
+    reset_after: float
+
+
+class _Figures:
+    """What was left at the moment of a decision. The figures are None if no rule decided."""
+
+    __slots__ = ()
+
+    _rules: tuple[RuleStatus, ...] = ()  # the tightest first
+
+    @property
+    def limit(self) -> int | None:
+        """What the tightest rule has room for when nothing is spent, in its unit."""
+        return size_of(self._rules[0].rule) if self._rules else None
+
+    @property
+    def remaining(self) -> int | None:
+        """What is left under that rule."""
+        return self._rules[0].remaining if self._rules else None
+
+    @property
+    def reset_after(self) -> float | None:
+        """Seconds until all of that is back or, after a rejection, until the call would pass."""
+        return self._rules[0].reset_after if self._rules else None
+
+    def headers(self) -> dict[str, str]:
+        """Return `RateLimit` and `RateLimit-Policy`, and after a rejection `Retry-After`."""
+        fields = rate_limit_fields((r.rule, r.remaining, r.reset_after) for r in self._rules)
+        if isinstance(self, (Rejected, RateLimitExceeded)):
+            fields["Retry-After"] = str(math.ceil(self.retry_after))
+        return fields
+
+
+@loads_older_pickles
+@dataclass(frozen=True)
+class Allowed(_Figures):
     """The call may go ahead, and has been counted. Truthy."""
+
+    __match_args__ = ()
+
+    _rules: tuple[RuleStatus, ...] = field(default=(), compare=False, repr=False)
+
+    def __getstate__(self) -> list[object]:
+        return [self._rules]
 
     def __bool__(self) -> Literal[True]:
         return True
@@ -25,7 +80,7 @@ class Allowed:
 
 @loads_older_pickles
 @dataclass(frozen=True, slots=True)
-class Rejected:
+class Rejected(_Figures):
     """The call was rejected, and spent nothing. Falsy.
 
     Attributes:
@@ -39,27 +94,13 @@ class Rejected:
     rule: Rule | None = None
     name: str | None = field(default=None, compare=False, repr=False)
     reason: str = field(default="", compare=False, repr=False)
+    _rules: tuple[RuleStatus, ...] = field(default=(), compare=False, repr=False)
 
     def __bool__(self) -> Literal[False]:
         return False
 
 
 Decision = Allowed | Rejected
-
-
-@dataclass(frozen=True, slots=True)
-class RuleStatus:
-    """One rule's part of a `Status`.
-
-    Attributes:
-        rule: The rule.
-        remaining: What is left now, in the rule's unit, its burst quota included.
-        reset_after: Seconds until all of the quota is back.
-    """
-
-    rule: Rule
-    remaining: int
-    reset_after: float
 
 
 @loads_older_pickles
@@ -104,7 +145,7 @@ class Status:
     waiting_everywhere: int = field(default=0, compare=False)
 
 
-class RateLimitExceeded(ThrottleError):
+class RateLimitExceeded(ThrottleError, _Figures):
     """A call was rejected, and spent nothing.
 
     Attributes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
+from .._model.causes import plain_token
 from .._model.checks import REQUESTS
 from .._model.rule_text import duration_in
 from ._replies import Reply, moment_in, number_in
@@ -170,7 +171,7 @@ def _in_ietf_fields(reply: Reply) -> Iterator[RawQuota]:
             left, reset = ("r", "t") if "r" in pairs else ("a", "w")
             numbers = (pairs[left], pairs.get(reset, ""), policy.get("q", ""), policy.get("w", ""))
             remaining, reset_after, limit, window = map(number_in, numbers)
-            unit = "content-bytes" if policy.get("qu") == "content-bytes" else REQUESTS
+            unit = plain_token(policy.get("qu", "")) or REQUESTS
             partition = pairs.get("pk") or policy.get("pk", "")
             yield RawQuota(remaining, reset_after, limit, window, unit, name, partition=partition)
     if "remaining" in loose or "reset" in loose:

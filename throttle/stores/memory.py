@@ -10,12 +10,22 @@ from typing import Any, Generic, NoReturn, TypeGuard, TypeVar
 
 from .._ledger.account import Account, acquire_together
 from .._ledger.meters import METERS, Meter
-from .._ledger.usage import Environment
+from .._ledger.usage import Environment, result_from
 from .._model.charges import Charges, Rate
 from .._model.checks import SECOND
 from .._model.errors import LimiterRuleInvalidError
 from .._model.keys import check_hashable
-from .._model.operations import PAID, Acquire, Inspect, Operation, Rejection, Reset, Result
+from .._model.operations import (
+    PAID,
+    Acquire,
+    Figures,
+    Grant,
+    Inspect,
+    Operation,
+    Rejection,
+    Reset,
+    Result,
+)
 from .._system.clock import ClockLike, Timeline, uptime_ns, wait_clock_of
 from .._system.process import Guarded, raise_if_from_signal
 from .base import Backend, Command, OnceSent, OnFailure, OnStoreError, Store
@@ -91,6 +101,7 @@ class Generations(Generic[R]):
 _MINUTE = 60 * SECOND
 _LONG_AGO = -(SECOND**4)
 _UNEXPLAINED = Rejection(0, None)
+_, _IF_REJECTED, _ALWAYS = Figures  # A member is slow to look up.
 
 
 class MemoryStore(Store):
@@ -172,7 +183,7 @@ class MemoryBackend(Backend, Guarded):
                     entry.slots = None
                     entry.charge_endless_holds(self._timeline.now())
 
-    def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
+    def try_acquire(self, key: Hashable, charges: Charges, figures: Figures) -> Result:
         # The benchmark's targets need the tenth that each of two tricks here saves: the lock is
         # taken without `with`, and the clock is read as `Timeline.now` would, without the call.
         rate, lock = charges.sole, self.lock
@@ -187,9 +198,10 @@ class MemoryBackend(Backend, Guarded):
             if meter is not None:
                 is_real = time.perf_counter_ns is self._timeline.native
                 now = uptime_ns() // 1000 if is_real else self._timeline.now()
-                result: Result = PAID
-                if not meter.take(rate, now, charges.amount):
-                    result = _rejection(meter, charges, now) if explain else _UNEXPLAINED
+                is_taken = meter.take(rate, now, charges.amount)
+                result: Result = PAID if is_taken else _UNEXPLAINED
+                if figures is _ALWAYS or (figures and not is_taken):
+                    result = result_from(meter, charges, now, is_taken, figures)
                 if now >= self._sweep_at:
                     self._sweep(now)
                 return result
@@ -198,7 +210,7 @@ class MemoryBackend(Backend, Guarded):
                 lock.release()
             except RuntimeError as error:  # An interrupt came before the lock did, or is this.
                 raise_if_from_signal(error)
-        return self.execute_now(key, Acquire(charges))  # type: ignore[no-any-return]
+        return self.execute_now(key, Acquire(charges, figures=figures))  # type: ignore[no-any-return]
 
     def try_acquire_at(self, key: Hashable, charges: Charges, timestamp: int) -> Result:
         """Decide at the caller's timestamp, or at the key's latest if that is later."""
@@ -222,7 +234,7 @@ class MemoryBackend(Backend, Guarded):
                 result = account.apply(Acquire(charges), at)
                 replayed.entry = _compact(account, at)
             elif not entry.take(entry.rate, at, charges.amount):
-                result = _rejection(entry, charges, at)
+                result = result_from(entry, charges, at, False, Figures.NEVER)
             if now >= self._sweep_at:
                 self._sweep(now)
             return result
@@ -234,8 +246,8 @@ class MemoryBackend(Backend, Guarded):
                 is_real = time.perf_counter_ns is self._timeline.native
                 now = uptime_ns() // 1000 if is_real else self._timeline.now()
                 account.advance(now)
-            elif _is_plain(operation, account):
-                return self.try_acquire(key, operation.charges)
+            elif _is_plain(operation, account):  # Its rejection must have the wait.
+                return self.try_acquire(key, operation.charges, operation.figures or _IF_REJECTED)
             elif type(operation) is Inspect:
                 return self._inspect(key, operation, self._timeline.now())
             else:
@@ -243,8 +255,9 @@ class MemoryBackend(Backend, Guarded):
             answer = account.apply(operation, now)
             # A key that comes again, and needs its whole account, is left for the sweep to shrink.
             if (
-                answer is PAID
-                and type(operation) is Acquire
+                type(operation) is Acquire
+                and not operation.call_id
+                and type(answer) is Grant
                 and (found is None or operation.charges.sole)
             ):
                 self._entries.recent[key] = _compact(account, now) or account
@@ -338,9 +351,9 @@ class _RoomyAccount(Account):
 class Unlimited(MemoryBackend):
     """A backend whose accounts are always empty, and so lets every call pass."""
 
-    def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
+    def try_acquire(self, key: Hashable, charges: Charges, figures: Figures) -> Result:
         check_hashable(key)
-        return PAID
+        return None if figures is _ALWAYS else PAID
 
     def try_acquire_at(self, key: Hashable, charges: Charges, timestamp: int) -> Result:
         return PAID
@@ -371,10 +384,6 @@ def apply_in_memory(commands: Sequence[Any]) -> list[Any]:
             if now >= backend._sweep_at:
                 backend._sweep(now)
         return results
-
-
-def _rejection(meter: Meter, charges: Charges, now: int) -> Rejection:
-    return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0].rule)
 
 
 def _is_plain(operation: Operation[object], entry: Kept | None) -> TypeGuard[Acquire]:

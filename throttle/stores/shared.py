@@ -19,6 +19,7 @@ from .._model.operations import (
     UNTIL_RENEWED,
     Acquire,
     Answer,
+    Figures,
     Grant,
     Inspect,
     Operation,
@@ -154,12 +155,12 @@ class SharedBackend(Backend):
             (name, id(clock)), settings
         )
 
-    def try_acquire(self, key: Hashable, charges: Charges, explain: bool = True) -> Result:
+    def try_acquire(self, key: Hashable, charges: Charges, figures: Figures) -> Result:
         if real_seconds() >= self.settings.current_until:
             return None
         if type(key) is not str:
             digest_of(key)  # which refuses a key that the store cannot hold
-        address, acquire = self._address_of(key), Acquire(charges)
+        address, acquire = self._address_of(key), Acquire(charges, figures=figures)
         request, batcher = Request([(address, acquire)]), self._connection.batcher_for(address.id)
         result: Result
         if batcher.breaker.error or self._down or not batcher.send_alone(request):

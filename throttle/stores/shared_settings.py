@@ -121,7 +121,7 @@ class SharedSettings(Settings):
         if not (followers := self.followers()):
             return {}
         limiter, now = followers[0], real_seconds()
-        waiters = limiter.waiters()  # Limiters of one name share their lines.
+        waiters = limiter.waiters()  # Limiters of one name share their queues.
         busiest = nlargest(_MOST_KEYS, waiters, key=lambda each: each[1])
         about, seconds = limiter.describe(), max(_PERIOD, now - self._counted_since)
         own = {

@@ -15,12 +15,12 @@ from urllib.parse import quote
 import redis
 from redis.exceptions import ClusterCrossSlotError, MovedError, ReadOnlyError, RedisClusterException
 
-from ..._model.operations import PAID, Acquire, Rejection
+from ..._model.operations import Acquire
 from ..._system.clock import wall_micros
 from ..._system.process import raise_if_from_signal
 from ..._system.threads import Worker
 from ..requests import Driver, Request, Responses
-from .wire import ScriptCall, answers_in, plain_arguments
+from .wire import ScriptCall, answers_in, plain_arguments, plain_result
 
 # Format 2 keeps the keys' names, so that no release can start a second quota beside another's.
 _KEY_LAYOUT = "v1"
@@ -136,7 +136,8 @@ class RedisDriver(Driver):
     def _send_plain(
         self, request: Request, acquire: Acquire, sender: int, tries: int
     ) -> Callable[[], Responses]:
-        address, (frame, shortcut) = request.address, plain_arguments(acquire.charges)
+        address, charges = request.address, acquire.charges
+        frame, shortcut = plain_arguments(charges, acquire.figures)
         now = b"%d" % address.read_clock() if address.read_clock else b"false"
         script_call = frame % (
             self._head % (self.owner, sender),
@@ -150,7 +151,9 @@ class RedisDriver(Driver):
         def receive() -> Responses:
             (reply,) = replies()
             if type(reply) is int:
-                return [(Rejection(reply, acquire.charges.items[0].rule) if reply else PAID,)]
+                return [(plain_result(charges, reply),)]
+            if type(reply) is list:
+                return [(plain_result(charges, *reply),)]
             if isinstance(reply, Exception):
                 error = self._explained(reply)
                 goes_again = isinstance(error, ReadOnlyError) and tries > 1

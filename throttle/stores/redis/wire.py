@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
@@ -21,6 +22,7 @@ from ..._model.operations import (
     Acquire,
     Blocker,
     Field,
+    Figures,
     Grant,
     Inspect,
     Learn,
@@ -144,11 +146,12 @@ class ScriptCall:
             acquire.hold,
             acquire.max_in_flight,
             _BOOLS[acquire.refundable],
+            acquire.figures,
         )
         if position is PASSING_BY and not (acquire.rules_age or charges.learns):
-            return b"%d,%d,%d,%d,%b" % numbers  # The script has defaults for the rest.
+            return b"%d,%d,%d,%d,%b,%d" % numbers  # The script has defaults for the rest.
         question = replay.question_to_send(acquire.learning) if charges.learns else False
-        return b"%d,%d,%d,%d,%b,%b,%d,%d,%d,%d,%b,%d,%d" % (
+        return b"%d,%d,%d,%d,%b,%d,%b,%d,%d,%d,%d,%b,%d,%d" % (
             *(*numbers, _encode(question).encode(), acquire.rules_age),
             *(position.role, position.priority, position.waited),
             _encode(position.ahead).encode() if position.ahead else b"false",
@@ -180,14 +183,23 @@ def _encoded(charges: Charges) -> bytes:
 
 
 @lru_cache(maxsize=256)
-def plain_arguments(charges: Charges) -> tuple[bytes, bytes]:
+def plain_arguments(charges: Charges, figures: Figures) -> tuple[bytes, bytes]:
     """Return the arguments for a lone plain acquire. The first lacks the head, serial and time."""
     assert charges.sole
     script_call = ScriptCall(0, 0)
     script_call._acquire(Acquire(charges), None)
-    frame = b'[%%b,false,[%b],[%%d,false,[1,%%b,"acquire",1,0,0,0,false,false,%%d]]]'
-    rate_and_amount = _encode([*script_call._rate(charges.sole, None, 0), charges.amount]).encode()
-    return frame % next(iter(script_call._charges)).replace(b"%", b"%%"), rate_and_amount
+    frame = b'[%%b,false,[%b],[%%d,false,[1,%%b,"acquire",1,0,0,0,false,%d,false,%%d]]]'
+    shortcut = _encode([*script_call._rate(charges.sole, None, 0), charges.amount, figures])
+    encoded = next(iter(script_call._charges)).replace(b"%", b"%%")
+    return frame % (encoded, figures), shortcut.encode()
+
+
+def plain_result(charges: Charges, wait: int, *figures: int) -> Grant | Rejection:
+    """Return the result of a call that lua/shortcut.lua has decided."""
+    usage = [RuleUsage(*figures)] if figures else ()
+    if wait:
+        return Rejection(wait, charges.items[0].rule, usage=usage)
+    return Grant(usage=usage) if usage else PAID
 
 
 @lru_cache(maxsize=256)
@@ -223,6 +235,9 @@ def answers_in(request: Request, response: list[Any] | str | None) -> Sequence[A
 
 
 def _answer(operation: Operation[object], answer: Any) -> object:
+    if type(operation) is Acquire and type(answer) is dict:
+        result: Any = _answer(operation, answer["result"])
+        return replace(result, usage=[RuleUsage(*each) for each in answer["usage"]])
     if type(operation) is Acquire:
         return answer and (PAID if answer == 1 else _result(operation.charges, *answer))
     if type(operation) is Inspect:

@@ -8,7 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..._ledger.account import acquire_together
-from ..._model.operations import PAID, Acquire, Inspect, Release, Result, SetFields, timers_named_by
+from ..._model.operations import (
+    Acquire,
+    Grant,
+    Inspect,
+    Release,
+    Result,
+    SetFields,
+    timers_named_by,
+)
 from ..._model.timers import Timer
 from ..._system.clock import real_seconds
 from ..._system.process import raise_if_from_signal
@@ -121,12 +129,12 @@ class SqlDriver(Driver):
             return None
         try:
             result = acquire_from_bare_meter(
-                self.parts(sql), stored, acquire.charges, clock, now, writes := Writes()
+                self.parts(sql), stored, acquire, clock, now, writes := Writes()
             )
         except (NotRead, *_DAMAGE) as error:
             raise_if_from_signal(error)
             return None
-        if result is PAID:
+        if type(result) is Grant:
             self._commit(sql, writes, {clock: now})
         return result
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from ..._ledger.account import Account
 from ..._ledger.codec import decode, decode_meter, encode, encode_meter
 from ..._ledger.remote_queue import RemoteQueue
-from ..._ledger.usage import Environment
-from ..._model.charges import Charges
+from ..._ledger.usage import Environment, result_from
 from ..._model.checks import MAX_WAIT
-from ..._model.operations import PAID, Rejection, Result
+from ..._model.operations import Acquire, Result
 from ..._model.timers import Timer, Timers
 from .migrations import upgrade_state
 from .paged_log import PagedLogs
@@ -211,19 +210,21 @@ class Rows(Environment):
 
 
 def acquire_from_bare_meter(
-    parts: Parts, stored: StoredAccount, charges: Charges, clock: str, now: int, writes: Writes
+    parts: Parts, stored: StoredAccount, acquire: Acquire, clock: str, now: int, writes: Writes
 ) -> Result:
     """Decide a plain call if the account is its one meter and no more, or else return None."""
     state, logs = json.loads(stored.state), PagedLogs(parts, stored.id)
     if not state.keys() <= _OF_A_BARE_METER or len(state["meters"]) != 1 or now < state["at"]:
         return None
-    meter = decode_meter(state["meters"][0], logs)
+    meter, charges = decode_meter(state["meters"][0], logs), acquire.charges
     if meter.rate is not charges.sole:
         return None
-    if not meter.take(meter.rate, now, charges.amount):
-        return Rejection(meter.wait(meter.rate, now, charges.amount), charges.items[0].rule)
+    is_taken = meter.take(meter.rate, now, charges.amount)
+    result = result_from(meter, charges, now, is_taken, acquire.figures)
+    if not is_taken:
+        return result
     expiry = min(meter.expiry(now), now + MAX_WAIT)
     state |= {"meters": [encode_meter(meter, logs)], "at": now}
     writes.put(stored.id, stored, clock, now, expiry, state)
     logs.save(writes)
-    return PAID
+    return result

@@ -213,19 +213,7 @@ function builders.operations()
   end
 
   function operations.inspect(acquire)
-    local usage = {}
-    for rule, item in ipairs(acquire.items) do
-      local remaining, reset_after = 0, 0
-      for role = MAIN, #item do
-        local rate = item[role]
-        local meter, held = meter_for(rate, acquire, true), account.held and account.held[rate[ID]]
-        local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0)
-          + (held and held.total or 0)
-        remaining = remaining + max(0, rate[SIZE] - used)
-        reset_after = max(reset_after, (wait_for(rate, acquire, rate[SIZE], 0, true)))
-      end
-      usage[rule] = { remaining, reset_after }
-    end
+    local usage = left_under_rules(acquire)
     local paused_for = account.pause and account.pause.ends - now or 0
     local learned, meters = account.timers and use.learning.report(acquire) or {}, {}
     for id, meter in pairs(acquire.items[1] and NONE or account.meters) do

@@ -1,10 +1,11 @@
 -- A lone call with no end, on an account that is one bare meter, needs none of what follows this
 -- file, and is spared the cost of defining it. Its call has more arguments: ARGV[2] is the
--- rate with the amount added at its end, and ARGV[3] the time, unless that is the server's.
--- The reply is the wait.
+-- rate with the amount and `figures` added at its end, and ARGV[3] the time, unless that is the
+-- server's. The reply is the wait or, with figures, {wait, remaining, reset after}.
 
 if ARGV[2] then
   local rate = cjson.decode(ARGV[2])
+  local figures = table.remove(rate)
   local amount = table.remove(rate)
   now = ARGV[3] and tonumber(ARGV[3]) or server_time
   local stored, format = redis.pcall('HGET', KEYS[1], 'account'), FORMAT
@@ -22,12 +23,18 @@ if ARGV[2] then
       hash = { key = KEYS[1], loaded = {}, changed = {}, has_clock = ARGV[3] }
       local algorithm = use[rate[ALGORITHM]]
       meter = meter or algorithm.new(rate, now)
-      local wait = algorithm.wait(meter, rate, now, amount)
-      if wait > 0 then return min(wait, MAX_WAIT) end
-      algorithm.charge(meter, rate, now, amount)
-      account.meters[rate[ID]], meter.rate = meter, rate
-      store(algorithm.expiry(meter))
-      return 0
+      local wait = min(algorithm.wait(meter, rate, now, amount), MAX_WAIT)
+      local reply = wait
+      if wait == 0 then
+        algorithm.charge(meter, rate, now, amount)
+        account.meters[rate[ID]], meter.rate = meter, rate
+      end
+      if figures == ALWAYS or (figures == IF_REJECTED and wait > 0) then
+        local remaining = max(0, rate[SIZE] - algorithm.used(meter, now))
+        reply = { wait, remaining, min(algorithm.wait(meter, rate, now, rate[SIZE]), MAX_WAIT) }
+      end
+      if wait == 0 then store(algorithm.expiry(meter)) end
+      return reply
     end
   end
 end

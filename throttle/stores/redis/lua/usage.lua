@@ -226,6 +226,23 @@ local function fit_rules(acquire, ahead, looks_only)
   return (longest > 0 or worst > 0) and { longest, blamed, worst, 0, 'rule', '', 0, 0 }, payers
 end
 
+local function left_under_rules(acquire)
+  local usage = {}
+  for rule, item in ipairs(acquire.items) do
+    local remaining, reset_after = 0, 0
+    for role = MAIN, #item do
+      local rate = item[role]
+      local meter, held = meter_for(rate, acquire, true), account.held and account.held[rate[ID]]
+      local used = (meter and use[rate[ALGORITHM]].used(meter, now) or 0)
+        + (held and held.total or 0)
+      remaining = remaining + max(0, rate[SIZE] - used)
+      reset_after = max(reset_after, (wait_for(rate, acquire, rate[SIZE], 0, true)))
+    end
+    usage[rule] = { remaining, reset_after }
+  end
+  return usage
+end
+
 local function charge_hold(amounts, at)
   for id, amount in pairs(amounts) do
     if amount > 0 then charge(account.held[id].rate, at, amount, account.epoch) end

@@ -1,0 +1,144 @@
+"""The figures of a decision, and the headers that tell them to one's own callers."""
+
+import asyncio
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support import every_algorithm, in_thread, passes, wait_until
+from throttle import Allowed, Quota, RateLimiter, RateLimitExceeded, Rule, rate_limited
+from throttle.http import feedback
+from throttle.testing import no_limits
+
+
+def figures(decision):
+    return decision.limit, decision.remaining, decision.reset_after
+
+
+def read_back(decision):
+    return feedback(httpx.Response(200 if decision else 429, headers=decision.headers()))
+
+
+@every_algorithm
+@pytest.mark.parametrize("options", [{}, {"max_in_flight": 5}], ids=["plain", "general"])
+def test_a_decision_has_the_figures_that_a_status_would(make, clock, algorithm, options):
+    limiter = make(3, 12, algorithm=algorithm, **options)
+    for _ in range(3):
+        decision, (status,) = limiter.request(), limiter.status().rules
+        assert decision == Allowed()
+        assert figures(decision) == (3, status.remaining, status.reset_after)
+        clock.advance(1)
+    rejection = asyncio.run(limiter.request_async())
+    assert figures(rejection) == (3, 0, rejection.retry_after)
+
+
+def test_requests_at_once_each_see_their_own_remainder(store, name):
+    limiter = RateLimiter(40, 600, name=name, store=store)
+    with ThreadPoolExecutor(10) as pool:
+        decisions = list(pool.map(lambda _: limiter.request("k"), range(50)))
+    assert sorted(each.remaining for each in decisions if each) == list(range(40))
+    assert [each.remaining for each in decisions if not each] == [0] * 10
+
+
+def test_the_headers_agree_and_read_back(make, clock):
+    limiter = make("2/minute")
+    first = limiter.request()
+    assert first.headers() == {
+        "RateLimit": '"2-per-60s";r=1;t=60',
+        "RateLimit-Policy": '"2-per-60s";q=2;w=60',
+    }
+    assert read_back(first).quotas == (Quota(1, 60, limit=2, window=60, name="2-per-60s"),)
+    clock.advance(20.5)
+    limiter.request()
+    rejection = limiter.request()
+    assert rejection.headers() == first.headers() | {
+        "RateLimit": '"2-per-60s";r=0;t=40',
+        "Retry-After": "40",
+    }
+    assert (read_back(rejection).refused, read_back(rejection).retry_after) == (True, 40)
+
+
+def test_the_tightest_rule_has_room_for_the_fewest_such_calls(make):
+    limiter = make("10/s; 1000 tokens/min")
+    assert figures(limiter.request(cost={"tokens": 1})) == (10, 9, 1)
+    decision = limiter.request(cost={"tokens": 400})
+    assert figures(decision) == (1000, 599, 60)
+    assert [(each.unit, each.remaining) for each in read_back(decision).quotas] == [
+        ("tokens", 599),
+        ("requests", 8),
+    ]
+    assert figures(limiter.request(cost={"tokens": 600})) == (1000, 599, 60)
+
+
+def test_a_parent_or_an_override_may_be_the_tightest(make, name):
+    limiter = make("10/minute", within=make("3/minute", name=f"{name}-all"))
+    assert figures(limiter.request("a")) == (3, 2, 60)
+    limiter.override("2/hour", replace=True)
+    decision = limiter.request("a")
+    assert figures(decision) == (2, 0, 3600)
+    assert [each.limit for each in read_back(decision).quotas] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("rule", "policy"),
+    [
+        (Rule(10, 1, algorithm="token_bucket", capacity=50), '"50-per-5s";q=50;w=5'),
+        (Rule(5, 60, burst="2/hour"), '"7-per-3600s";q=7;w=3600'),
+        (Rule(5, 0.25), '"5-per-1s";q=5;w=1'),
+    ],
+)
+def test_a_policy_never_promises_more_than_its_rule(rule, policy):
+    decision = RateLimiter(rule).request()
+    assert decision.headers()["RateLimit-Policy"] == policy
+    assert decision.remaining == decision.limit - 1
+
+
+def test_a_unit_cannot_break_a_header():
+    unit = 'x", Set-Cookie: \u00e9'
+    headers = RateLimiter(Rule(5, 1, unit=unit)).request(cost={unit: 1}).headers()
+    assert headers["RateLimit-Policy"] == '"5-x-Set-Cookie-per-1s";q=5;w=1;qu="x-Set-Cookie"'
+
+
+def test_there_are_no_figures_where_no_rule_decided(make, name):
+    assert make("unlimited", name=f"{name}-free").request().headers() == {}
+    limiter = make("5/minute")
+    limiter.pause(7)
+    paused = limiter.request()
+    assert (figures(paused), paused.headers()) == ((None, None, None), {"Retry-After": "7"})
+    assert RateLimitExceeded(0.2).headers() == {"Retry-After": "1"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cost": lambda: 1}, {"hold": 1}, {"mode": "block", "max_wait": 1}],
+    ids=" ".join,
+)
+def test_an_error_has_the_headers_of_a_rejection(make, options):
+    limiter = make("1/minute; 5/hour")
+    call = rate_limited(limiter, **options)(lambda: None)
+    call()
+    with pytest.raises(RateLimitExceeded) as raised:
+        call()
+    assert raised.value.headers() == limiter.request().headers()
+    assert raised.value.headers()["RateLimit"] == '"1-per-60s";r=0;t=60, "5-per-3600s";r=4;t=3600'
+    assert pickle.loads(pickle.dumps(raised.value)).headers() == raised.value.headers()
+
+
+def test_a_call_behind_a_queue_has_figures_too():
+    limiter = RateLimiter("1/hour")
+    limiter.allow()
+    waiter = in_thread(passes, limiter)
+    wait_until(lambda: limiter.status().reason and limiter.status().waiting)
+    assert figures(limiter.request())[:2] == (1, 0)
+    limiter.reset()
+    assert waiter.result(5)
+
+
+def test_figures_survive_pickling_and_no_limits():
+    limiter = RateLimiter("1/minute", clock=lambda: 0)
+    for decision in (limiter.request(), limiter.request()):
+        assert figures(pickle.loads(pickle.dumps(decision))) == (1, 0, 60)
+    with no_limits():
+        assert limiter.request().limit == 1
