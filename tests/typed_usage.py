@@ -45,6 +45,21 @@ class Client:
         yield ""
 
 
+@rate_limited("1/s", mode="skip")
+def report(percent: int) -> str:
+    return ""
+
+
+class Progress:
+    @rate_limited("1/s", mode="latest")
+    async def show(self, percent: int) -> int:
+        return percent
+
+    @rate_limited("1/s", mode="log")
+    def tried(self) -> int:
+        return 0
+
+
 class Subclass(Client):
     def get(self, path: str) -> bytes:
         return super().get(path)
@@ -53,6 +68,9 @@ class Subclass(Client):
 async def correct(client: Client) -> None:
     assert_type(send("a", retries=1), bool)
     assert_type(fetch(1), bytes)
+    assert_type(report(1), str | None)
+    assert_type(await Progress().show(1), int | None)
+    assert_type(Progress().tried(), int)
     assert_type(client.get("/"), bytes)
     assert_type(await client.aget("/"), bytes)
     assert_type(Client.over(1), int)
@@ -75,4 +93,5 @@ async def wrong(client: Client) -> None:
     await client.aget()  # type: ignore[call-arg]
     Client.over("1")  # type: ignore[arg-type]
     client.under("1")  # type: ignore[arg-type]
-    rate_limited(1, 1, mode="blocking")  # type: ignore[arg-type]
+    rate_limited(1, 1, mode="blocking")  # type: ignore[type-var]
+    report("1")  # type: ignore[arg-type]

@@ -5,13 +5,18 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    TypeVar,
+    cast,
+)
 
 from .._engine.config import (
     OWN_MEMORY,
+    SKIPPING_MODES,
     CallOptions,
     Label,
-    Mode,
     RulesOf,
     TierOf,
     Tiers,
@@ -28,10 +33,22 @@ from .limiter import RateLimiter, Within, core_of
 from .registry import Registry, declare, knows, track
 from .registry import registry as default_registry
 from .selectors import Args, Kwargs, Parameters, Select
-from .targets import Function, Limited, factory_of, function_of, kind_of, label_of, rebound_method
+from .targets import (
+    Function,
+    Kind,
+    Limited,
+    factory_of,
+    function_of,
+    kind_of,
+    label_of,
+    rebound_method,
+)
 from .wrappers import Wrapper, wrapper_for
 
 F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+
+if TYPE_CHECKING:
+    from .static_types import Decorator, M
 
 
 def rate_limited(
@@ -41,7 +58,7 @@ def rate_limited(
     *,
     cost: Cost | str | Callable[..., Cost] = 1,
     tier: str | Callable[..., str | None] | None = None,
-    mode: Mode = "raise",
+    mode: M = "raise",  # type: ignore[assignment]
     max_wait: Duration | None = None,
     priority: int | str | Callable[..., int] = 0,
     learn: bool | Reader = False,
@@ -68,7 +85,7 @@ def rate_limited(
     store: Store | str | None = None,
     on_store_error: OnStoreError = "raise",
     clock: ClockLike | None = None,
-) -> Callable[[F], F]:
+) -> Decorator[M]:
     """Limit a function, method, coroutine, generator or context manager.
 
     Durations are seconds or timedeltas. A selector is a parameter's name, a dotted path from one,
@@ -190,7 +207,7 @@ def rate_limited(
             track(own_registry, factory.bind(model if limiter else RateLimiter(**own)))
         else:
             factory.find_limiter = _selecting(parameters.compile(limiter, "limiter"), own_registry)
-        return wrapper_for(function, kind, factory), factory
+        return _wrapper_around(function, kind, factory), factory
 
     by_method: dict[object, tuple[Wrapper, CallFactory]] = {}
 
@@ -209,7 +226,7 @@ def rate_limited(
             factory.stack_on(inner)
         return cast(F, Limited(target, wrapper, factory))
 
-    return decorate
+    return cast("Decorator[M]", decorate)
 
 
 def limiter_of(function: object) -> RateLimiter:
@@ -232,6 +249,25 @@ def limiter_of(function: object) -> RateLimiter:
             f"the limiter of {label_of(function)} depends on the call: "
             "pass the method of an instance, or use the limiter that you gave it"
         ) from error
+
+
+def _wrapper_around(function: Function, kind: Kind, factory: CallFactory) -> Wrapper:
+    mode = factory.options.mode
+    if mode in SKIPPING_MODES and kind.endswith(("generator", "context manager")):
+        raise LimiterRuleInvalidError(
+            f"mode is {mode!r}, but the caller of {factory.label} could not use None in place of "
+            "its result: use mode='raise' or 'block'"
+        )
+    if mode == "latest":
+        from .latest import Latest  # Only those who use it pay to load it.
+
+        wrapper = Latest(factory).wrapper_for(kind)
+    else:
+        wrapper = wrapper_for(kind, factory)
+    # A coroutine or generator is named after the function that made it.
+    wrapper.__name__ = getattr(function, "__name__", wrapper.__name__)
+    wrapper.__qualname__ = getattr(function, "__qualname__", wrapper.__qualname__)
+    return wrapper
 
 
 def _joining(factory: CallFactory, registry: Registry, name: str) -> Select:

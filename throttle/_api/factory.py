@@ -19,6 +19,7 @@ from .repeats import Rewinder, prepare_repeat
 from .selectors import Args, Kwargs, Select
 
 _NOT_PLAIN = -1
+SKIPPED: Any = object()  # in place of a call that the shortcut has found is not to run
 
 
 class CallFactory:
@@ -45,7 +46,9 @@ class CallFactory:
         self.limiter: RateLimiter | None = None
         self.core: Core | None = None
         self.find_limiter: Callable[[Any, Args, Kwargs], RateLimiter]
-        self.shortcut_figures = Figures.IF_REJECTED  # Without them, a rejection has no wait.
+        self._skips = options.mode == "skip"
+        # Without them, a rejection has no wait.
+        self.shortcut_figures = Figures.NEVER if self._skips else Figures.IF_REJECTED
         self.key = key
         self.key_position = key_position
         self._cost: Any = cost
@@ -53,6 +56,7 @@ class CallFactory:
         self._priority: Any = priority
         self._route = route
         self._is_keyless = is_keyless
+        self._is_trial = options.mode == "log"
         self._selects = bool(
             callable(cost) or tier or callable(priority) or route or options.retries
         )
@@ -99,17 +103,20 @@ class CallFactory:
 
         One that only needed its cost selected gets that chance now, and gives None if it passes.
         """
+        if answer and self._skips:
+            return SKIPPED  # type: ignore[no-any-return]
         charges = core.shortcut.get(self.plain_cost) if answer else None
         if charges and type(answer) is Rejection and self.options.mode == "raise":
             raise exceeded(
                 answer, key, core.name, [*zip(charges.items, answer.usage, strict=False)]
             )
-        if not self._selects:
+        if not (self._selects or self._is_trial):
             cost = self._cost
             call = Call(levels_of(core, key, cost, None), cost, self._priority, self.options)
         else:
             cost = self._cost_of(instance, args, kwargs)
-            if self._is_plain and type(cost) is int and not (core.waiting or core.needs_io):
+            is_open = self._is_plain and not (answer or core.waiting or core.needs_io)
+            if is_open and type(cost) is int:
                 known = core.shortcut.get(cost)
                 answer = known and core.backend.try_acquire(key, known, self.shortcut_figures)
                 if answer is PAID:
@@ -129,7 +136,8 @@ class CallFactory:
         if callable(priority):
             priority = priority_of(priority(instance, args, kwargs))
         route = self._route and self._route(instance, args, kwargs)
-        call = Call(levels_of(core, key, cost, tier, route=route), cost, priority, self.options)
+        levels = levels_of(core, key, cost, tier, False, route, self._is_trial)
+        call = Call(levels, cost, priority, self.options)
         if self.options.retries:
             rewind = Rewinder.of_arguments(instance, (*args, *kwargs.values()))
             call.prepare_repeat = partial(prepare_repeat, rewind, None)

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 from .._engine.call import Call
 from .._engine.config import (
     NO_END,
+    SKIPPING_MODES,
     Label,
     LimiterConfig,
     Mode,
@@ -209,10 +210,15 @@ class RateLimiter:
         route: Hashable = None,
     ) -> Permit:
         """Limit a `with` or `async with` block. The options are as on `rate_limited`."""
+        if mode in SKIPPING_MODES:
+            raise LimiterRuleInvalidError(
+                f"mode is {mode!r}, but a block cannot be skipped: use it on a function, "
+                "or write `if limiter.allow():`"
+            )
         options = call_options(mode, max_wait, hold)._replace(
             refundable=True, is_estimate=cost != 1
         )
-        levels = levels_of(self._core, key, cost, tier, route=route)
+        levels = levels_of(self._core, key, cost, tier, route=route, is_trial=mode == "log")
         return Permit(levels, cost, priority_of(priority), options)
 
     def each(

@@ -12,9 +12,9 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
 from .._engine.call import Call, CallState
-from .._model.operations import PAID, Ending
+from .._model.operations import PAID, Ending, Rejection
 from .._system.sleepers import run_to_end, running_loop
-from .factory import CallFactory
+from .factory import SKIPPED, CallFactory
 from .selectors import Args, Kwargs
 from .targets import Function, Kind
 
@@ -31,13 +31,9 @@ class _Later(NamedTuple):
     finish: Callable[[Call, Any, Function], Any]
 
 
-def wrapper_for(function: Function, kind: Kind, factory: CallFactory) -> Wrapper:
-    """Return the wrapper for `function`."""
-    wrapper = _BUILDERS[kind](factory)
-    # A coroutine or generator is named after the function that made it.
-    wrapper.__name__ = getattr(function, "__name__", wrapper.__name__)
-    wrapper.__qualname__ = getattr(function, "__qualname__", wrapper.__qualname__)
-    return wrapper
+def wrapper_for(kind: Kind, factory: CallFactory) -> Wrapper:
+    """Return the wrapper for a kind of function."""
+    return _BUILDERS[kind](factory)
 
 
 def run_call(
@@ -45,7 +41,8 @@ def run_call(
 ) -> Any:
     """Run `body` as a sync call, until it need not go again. Results in `goes_on` leave it open."""
     with call:
-        run_to_end(call.acquire())
+        if run_to_end(call.acquire()):
+            return None
         while True:
             try:
                 result = body(*args, **kwargs)
@@ -61,7 +58,8 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
     """Do as `run_call`, for a task. One body would do, but a coroutine turns StopIteration bad."""
     call.is_async = True
     with call:
-        await _start(call)
+        if await _start(call):
+            return None
         while True:
             try:
                 result = await body(*args, **kwargs)
@@ -73,12 +71,12 @@ async def run_call_async(call: Call, body: Function, args: Args, kwargs: Kwargs)
                     return result
 
 
-async def _start(call: Call) -> None:
-    """Acquire a call, or resume one that a plain function has begun."""
+async def _start(call: Call) -> Rejection | None:
+    """Acquire a call, or resume one that a plain function has begun. Return why it is skipped."""
     if call.state is CallState.WAITING:
-        await call.acquire()
-    else:
-        call.set_active(True)
+        return await call.acquire()
+    call.set_active(True)
+    return None
 
 
 def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper:
@@ -102,6 +100,8 @@ def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper
         )
         if call is None:
             result = wrapped(*args, **kwargs)
+        elif call is SKIPPED:
+            return None
         else:
             result = run_call(call, wrapped, args, kwargs, later)
         if type(result) not in later:
@@ -134,19 +134,20 @@ def _for_coroutine(factory: CallFactory) -> Wrapper:
         )
         if call is None:
             return await wrapped(*args, **kwargs)
-        return await run_call_async(call, wrapped, args, kwargs)
+        return None if call is SKIPPED else await run_call_async(call, wrapped, args, kwargs)
 
     return wrapper
+
+
+async def call_and_await(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that need not be async, and await its result if that can be."""
+    result = wrapped(*args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
 
 
 def _for_awaitable(factory: CallFactory) -> Wrapper:
     """Wrap a sync function whose result is awaited."""
     in_loop = _for_coroutine(factory)
-
-    async def call_and_await(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
-        return await result if inspect.isawaitable(result) else result
-
     return lambda wrapped, *call: in_loop(partial(call_and_await, wrapped), *call)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from operator import attrgetter
@@ -36,7 +37,7 @@ from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnceSent, in_groups
 from . import outcomes
 from .callers import SlotUse, enclosing_slot, generator_around
-from .config import CallOptions
+from .config import SKIPPING_MODES, CallOptions
 from .core import Core
 from .decisions import Standings, exceeded
 from .level import Level, begin_reading_settings, clock_of, have_settings_changed
@@ -100,8 +101,14 @@ class Call:
             self.cancel(may_wait=kind is not GeneratorExit)  # which the collector throws anywhere
 
     async def acquire(self, raises: bool = True) -> Rejection | None:
-        """Get the call admitted, waiting if it may. Raise, or else return, why not."""
+        """Get the call started, waiting if it may. Raise why not or, if it is to skip, return it.
+
+        Without `raises` any rejection is returned, whatever the mode.
+        """
         levels, options, waited = self.levels, self.options, 0
+        if raises and options.mode == "log":
+            await self._start_regardless()
+            return None
         blocks = options.mode == "block"
         is_rejected = was_counted = self.rejection is not None  # by a shortcut
         has_queues = False
@@ -136,7 +143,9 @@ class Call:
                 level.backend.settings.rejected += is_rejected - was_counted
         if levels[0].core.listeners.all:
             self._tell_of(rejection, waited)
-        if rejection and raises:
+        if rejection and options.mode in SKIPPING_MODES:
+            self.cancel()
+        elif rejection and raises:
             name = levels[rejection.level].core.name
             raise exceeded(rejection, levels[0].key, name, self.standings())
         return rejection
@@ -351,6 +360,15 @@ class Call:
 
     # Starting.
 
+    async def _start_regardless(self) -> None:
+        """Start the call, and leave it uncounted if it is rejected or the store is down."""
+        with suppress(StoreUnavailable):  # which has been logged
+            if rejection := await self.acquire(raises=False):
+                self.levels[rejection.level].core.listeners.warn_of_trial(rejection)
+        if self.state is CallState.WAITING:
+            self._withdraw(self.levels)
+            self.state = CallState.STARTED
+
     def _take_up_grants(self) -> None:
         options = self.options
         for level in self.levels:
@@ -496,10 +514,8 @@ class Call:
         for level in self.levels:
             if ends and is_estimate:
                 level.callers.close_estimate(level.key, self.id)
-            if is_estimate or (
-                level.charges.learns and self.needs_io
-            ):  # There is more news by now.
-                level.wake_queue()
+            if is_estimate or (level.charges.learns and self.needs_io):
+                level.wake_queue()  # There is more news by now.
         if ends:
             self.state = CallState.OVER
 

@@ -152,8 +152,8 @@ def rules_from(
     return given_rules  # type: ignore[return-value]
 
 
-Mode = Literal["raise", "block"]
-_MODES = get_args(Mode)
+Mode = Literal["raise", "block", "skip", "latest", "log"]
+SKIPPING_MODES = ("skip", "latest")  # in which a call that does not fit returns None
 
 
 class CallOptions(NamedTuple):
@@ -192,7 +192,7 @@ def call_options(
     retries: int = 0,
 ) -> CallOptions:
     """Check the options that users give."""
-    check_choice(mode, "mode", _MODES)
+    check_choice(mode, "mode", get_args(Mode))
     retries = whole(retries, "retries", least=0)
     for what, value in (("max_wait", max_wait), ("retries", retries or None)):
         if value is not None and mode != "block":

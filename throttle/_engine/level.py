@@ -61,6 +61,7 @@ class Level:
         tier: str | None,
         query: bool = False,
         route: object = None,
+        is_trial: bool = False,
     ) -> None:
         """Check a call's key, cost and tier. It spends nothing."""
         if core.hosts.is_in_use:
@@ -74,11 +75,11 @@ class Level:
         self.callers = core.callers
         self.key = key
         self.policy = policy = core.policy
-        self._tier_name = tier
+        self._tier_name, self._is_trial = tier, is_trial
         if type(key) is not str and key is not None:  # which every store can hold
             core.check_key(key)
         self.rule_set: RuleSet = policy.rules_for(key, tier)
-        self.charges: Charges = policy.charges_for(self.rule_set, cost, query)
+        self.charges: Charges = policy.charges_for(self.rule_set, cost, query, is_trial)
         if core.backend.needs_io and not query:
             core.labels.note_call(core.backend, core.hosts, key, self.charges.span, core.name)
         if policy.learning:
@@ -99,7 +100,7 @@ class Level:
         """Work the charges out again, under the rules now in force."""
         self.policy = policy = self.core.policy
         self.rule_set = policy.rules_for(self.key, self._tier_name if policy.tiers else None)
-        self.charges = policy.charges_for(self.rule_set, cost, query)
+        self.charges = policy.charges_for(self.rule_set, cost, query, self._is_trial)
 
     def held_back(self, cost: Cost, query: bool) -> Rejection | None:
         """Take up the latest settings, and return why they stop the call, if they do."""
@@ -197,15 +198,16 @@ def levels_of(
     tier: str | None,
     query: bool = False,
     route: object = None,
+    is_trial: bool = False,
 ) -> list[Level]:
     """Return a call's levels, its own first."""
     if type(cost) is not int:
         core.check_units(cost)
-    levels = [Level(core, key, cost, tier, query, route)]
+    levels = [Level(core, key, cost, tier, query, route, is_trial)]
     while core.parent:
         key = core.parent_key_of(key)
         core = core.parent
-        levels.append(Level(core, key, cost, None, query, route))
+        levels.append(Level(core, key, cost, None, query, route, is_trial))
     return levels
 
 

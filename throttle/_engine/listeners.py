@@ -8,9 +8,12 @@ from .._model import causes
 from .._model.checks import SECOND, Cost
 from .._model.operations import Rejection
 from .._model.results import Event, Listener, log
+from .._system.clock import real_seconds
 from .._system.process import raise_if_from_signal
 
 T = TypeVar("T")
+
+_QUIET = 30.0  # seconds between warnings, so that a busy function does not flood the log
 
 
 class Listeners:
@@ -21,6 +24,7 @@ class Listeners:
         self.running: set[ref[Any]] | None = None  # calls, while anyone listens
         self._name = name
         self._by_registry: dict[int, tuple[Listener, ...]] = {}
+        self._unreported, self._quiet_until = 0, 0.0
 
     def follow(self, registry: int, listeners: tuple[Listener, ...]) -> None:
         """Replace the listeners that came from one registry."""
@@ -49,6 +53,16 @@ class Listeners:
             self.tell(Event("rejected", *call, *why))
         else:
             self.tell(Event("allowed", *call))
+
+    def warn_of_trial(self, rejection: Rejection) -> None:
+        """Log, now and then, that calls in mode "log" have run although they did not fit."""
+        self._unreported += 1
+        if (now := real_seconds()) >= self._quiet_until:
+            count, self._unreported, self._quiet_until = self._unreported, 0, now + _QUIET
+            calls = "a call" if count == 1 else f"{count:,} calls"
+            log.warning(
+                "limiter %r would have rejected %s: %s", self._name, calls, rejection.reason
+            )
 
     def tell_of_pause(self, key: Hashable, length: int, reason: str = "") -> None:
         """Say that a key has been paused, or with a key of None perhaps all."""

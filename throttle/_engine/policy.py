@@ -137,8 +137,13 @@ class Policy:
             rules = _without_showing(rules)
         return self._rule_set_of(as_rules(rules, "what rules_of returned"))
 
-    def charges_for(self, rule_set: RuleSet, cost: Cost, query: bool = False) -> Charges:
-        """Work out a call's charges, in known units. A `query` may leave units out."""
+    def charges_for(
+        self, rule_set: RuleSet, cost: Cost, query: bool = False, is_trial: bool = False
+    ) -> Charges:
+        """Work out a call's charges, in known units. A `query` may leave units out.
+
+        A cost that can never fit is an error, unless the limit `is_trial`, as in mode "log".
+        """
         if type(cost) is int and (known := rule_set.by_cost.get(cost)):
             return known
         costs = {REQUESTS: 1, **costs_of(cost, "cost")}
@@ -162,6 +167,8 @@ class Policy:
                 too_large = max(
                     too_large or (0, rule), (rule_set.ends[main.id], rule), key=itemgetter(0)
                 )
+            elif costs[rule.unit] > room and is_trial:
+                is_complete, never_fits = False, True
             elif costs[rule.unit] > room:
                 raise LimiterRuleInvalidError(
                     f"a cost of {costs[rule.unit]} can never fit {rule!r}: "

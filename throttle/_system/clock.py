@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import BuiltinFunctionType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .._model.checks import SECOND, instant
 from .._model.errors import LimiterRuleInvalidError
@@ -135,6 +135,8 @@ class Timeline:
 
 class WaitClock(Guarded):
     """The clock that a limiter's waits are timed by, in microseconds."""
+
+    alarms: Any = None  # `alarms_of` makes them.
 
     def __init__(self, clock: ClockLike | None) -> None:
         super().__init__(borrowed=True)

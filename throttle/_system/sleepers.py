@@ -13,6 +13,7 @@ import threading
 from abc import ABC, abstractmethod
 from asyncio import _get_running_loop
 from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -163,6 +164,12 @@ def spawn(work: Coroutine[Any, Any, None], is_async: bool) -> object:
     if _from_trio("current_trio_token") is None:
         return asyncio.ensure_future(work)
     return sys.modules["trio"].lowlevel.spawn_system_task(lambda: work)
+
+
+def shielded() -> AbstractContextManager[object]:
+    """Let a task that has been cancelled await once more, as under asyncio it may anyway."""
+    is_trio = _from_trio("current_trio_token") is not None
+    return sys.modules["trio"].CancelScope(shield=True) if is_trio else nullcontext()
 
 
 def nudge_all(sleepers: Iterable[Sleeper]) -> None:

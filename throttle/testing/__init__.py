@@ -9,7 +9,8 @@ from functools import partial
 
 from .._engine.core import Core, moved
 from .._model.checks import SECOND, Duration, instant
-from .._system.clock import ClockLike, MovableClock, wall_micros
+from .._system.alarms import alarms_of
+from .._system.clock import ClockLike, MovableClock, wait_clock_of, wall_micros
 from ..stores.base import Backend, Store
 from ..stores.memory import MemoryStore, Unlimited
 from ._simulated import FrozenTime, SimulatedTime
@@ -53,7 +54,10 @@ def frozen_time(start: str | date | None = None) -> Iterator[FrozenTime]:
     with freeze_time(start, real_asyncio=True, ignore=["_pytest.timing"]) as freezer:
         clock = FrozenTime(freezer, wall_micros())
         with moved(partial(_sandboxed, clock, {})):
-            yield clock
+            try:
+                yield clock
+            finally:
+                alarms_of(wait_clock_of(clock)).ring_all()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any
 
 from .._model.checks import SECOND, Duration, instant
+from .._system.alarms import Alarms
 from .._system.clock import MovableClock, WaitClock, real_seconds
 from .._system.sleepers import Sleeper
 
@@ -23,10 +24,11 @@ class SimulatedTime(WaitClock):
 
     def __init__(self, micros: int, on_move: Callable[[int], object] = int) -> None:
         super().__init__(self.read)
+        self.alarms: Alarms = Alarms(self, is_simulated=True)
         self._micros = micros
         self._on_move = on_move
         self._news = 0
-        self._remote_queue = count()
+        self._orders = count()
         self._sleepers: dict[object, list[tuple[int, int, Sleeper]]] = {}  # by event loop
 
     def read(self) -> int:
@@ -38,10 +40,11 @@ class SimulatedTime(WaitClock):
         return self.read()
 
     def move_by(self, micros: int) -> None:
-        """Move the time."""
-        with self.lock:
-            self._on_move(micros)
-            self._micros += micros
+        """Move the time, and ring each alarm on the way at its own."""
+        if self.alarms.next_due() is not None and micros >= 0:
+            self._reach(self._micros + micros)
+        else:
+            self._step_by(micros)
 
     async def skip(
         self, sleeper: Sleeper, now: int, wait: int, is_exact: bool, has_followed: bool
@@ -63,7 +66,7 @@ class SimulatedTime(WaitClock):
     async def _move_in_turn(self, deadline: int, sleeper: Sleeper) -> None:
         """Move to `deadline`, after the waits in the same loop that end sooner, unless woken."""
         sleepers = self._sleepers.setdefault(sleeper.loop, [])
-        entry = (deadline, next(self._remote_queue), sleeper)
+        entry = (deadline, next(self._orders), sleeper)
         insort(sleepers, entry)
         try:
             quiet, news = 0, self._news
@@ -83,8 +86,18 @@ class SimulatedTime(WaitClock):
                 del self._sleepers[sleeper.loop]
 
     def _reach(self, deadline: int) -> None:
+        while True:
+            due = self.alarms.next_due()
+            stop = deadline if due is None else min(due, deadline)
+            with self.lock:
+                self._step_by(max(0, stop - self._micros))
+            if not self.alarms.ring_next(self._micros) and stop == deadline:
+                return
+
+    def _step_by(self, micros: int) -> None:
         with self.lock:
-            self.move_by(max(0, deadline - self._micros))
+            self._on_move(micros)
+            self._micros += micros
 
 
 class FrozenTime(MovableClock):
