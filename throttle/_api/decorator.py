@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from importlib import import_module
 from typing import (
     TYPE_CHECKING,
@@ -32,9 +32,8 @@ from .factory import CallFactory, check_retries
 from .limiter import RateLimiter, Within, core_of
 from .registry import Registry, declare, knows, track
 from .registry import registry as default_registry
-from .selectors import Args, Kwargs, Parameters, Select
+from .selectors import Args, Function, Kwargs, Parameters, Select
 from .targets import (
-    Function,
     Kind,
     Limited,
     factory_of,
@@ -70,6 +69,7 @@ def rate_limited(
     name: str | None = None,
     limiter: RateLimiter | str | Callable[..., RateLimiter] | None = None,
     within: Within | None = None,
+    pool: Iterable[Hashable] | None = None,
     registry: Registry | None = None,
     is_async: bool | None = None,
     algorithm: Algorithm | None = None,
@@ -86,43 +86,48 @@ def rate_limited(
     on_store_error: OnStoreError = "raise",
     clock: ClockLike | None = None,
 ) -> Decorator[M]:
-    """Limit a function, method, coroutine, generator or context manager.
+    """Limit how often a function is called.
 
-    Durations are seconds or timedeltas. A selector is a parameter's name, a dotted path from one,
-    or a function of the parameters.
+        @rate_limited("3/minute", key="user_id")
+        def send_code(user_id): ...
 
-    What is allowed:
-        max_requests, window: So many calls in so long. Or give text such as "10/minute", a Rule
-            or a list, and no window.
-        algorithm, capacity, burst, rules, tiers, tier_of, rules_of, max_in_flight, label: As on
-            `RateLimiter`.
+        @rate_limited(learn=True, mode="block", retries=5)
+        async def fetch(url): ...
 
-    What a call spends:
-        key: Selects whose quota it is. With none, all calls share one.
+    It goes on a function, method, coroutine, generator or context manager. Durations are seconds
+    or timedeltas. A selector is a parameter's name, a dotted path from one, or a function of the
+    parameters.
+
+    The ten common options:
+        max_requests, window: The limit: so many calls in so long. Or give text such as
+            "10/minute", a Rule, a list or a RateLimiter, and no window.
+        key: Selects whose quota a call spends. With none, all calls share one.
+        mode: What becomes of a call that does not fit. "raise" raises `RateLimitExceeded`, "block"
+            waits, "skip" returns None, "latest" does that but runs the last such call when there
+            is room, and "log" runs it and reports it.
+        max_wait: The longest to block before raising.
+        learn: True to learn a vendor's limit from its HTTP replies, or a reader of your own.
+        retries: How many times to repeat a call that the vendor refused.
         cost: An int (requests), ints by unit, or a selector of either.
-        tier: Selects the name of the call's tier.
-
-    When there is no room:
-        mode: "raise" raises `RateLimitExceeded`; "block" waits in the queue.
-        max_wait: The longest to wait before raising.
-        priority: An int, or a selector of one. Higher goes first.
+        max_in_flight: How many of a key's calls may run at once.
+        name: Decorators with one name share a limiter. Alone, it joins one defined elsewhere.
+        store: A store or its URL, to share the quota between processes. It needs a name.
 
     Calling a vendor:
-        learn: True to learn the limit from HTTP replies, or a reader of your own.
-        retries: How many times to repeat a call that the vendor refused.
+        pool: Keys or deployments. If the `key` parameter is None, it gets whichever has room.
         route: Selects what kind of request it is, such as its URL, where a key has many quotas.
         hold: Count the call when it returns, or this long after it starts if that is sooner.
         actual_cost: Takes the result and returns what the call really cost, or None.
         pause_on: Takes the result or exception, and returns how long to pause the key, or None.
 
-    Sharing:
-        name: Decorators with one name share a limiter. Alone, it joins one defined elsewhere.
+    The rest:
+        priority: An int, or a selector of one. Higher goes first.
+        tier: Selects the name of the call's tier.
         limiter: A `RateLimiter` to use, or a selector of one.
-        within, store, on_store_error, clock: As on `RateLimiter`.
         registry: Where the limiter is kept; by default, `throttle.registry`.
-
-    The target:
-        is_async: Whether its result is awaited, where that cannot be seen.
+        is_async: Whether the function's result is awaited, where that cannot be seen.
+        algorithm, capacity, burst, zone, rules, tiers, tier_of, rules_of, within, label,
+        on_store_error, clock: As on `RateLimiter`.
     """
     if callable(max_requests) or isinstance(max_requests, classmethod):
         raise LimiterRuleInvalidError(
@@ -156,6 +161,7 @@ def rate_limited(
         "max_in_flight": max_in_flight,
         "learn": None if learn is False else learn,
         "within": within,
+        "pool": pool,
         "label": label,
         "store": store,
         "clock": clock,
@@ -190,6 +196,7 @@ def rate_limited(
             behaviour._replace(),
             (lambda *call: None) if key is None else parameters.compile(key, "key"),
             parameters.position_of(key),
+            parameters.replacer(key),
             parameters.compile(cost, "cost") if fixed_cost is None else fixed_cost,
             None if tier is None else parameters.compile(tier, "tier"),
             parameters.compile(priority, "priority") if fixed_priority is None else fixed_priority,

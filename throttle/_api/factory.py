@@ -11,12 +11,13 @@ from .._engine.config import CallOptions
 from .._engine.core import Core
 from .._engine.decisions import exceeded
 from .._engine.level import levels_of
+from .._engine.pool import PoolCall, call_for
 from .._model.checks import Cost, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import PAID, Figures, Rejection
 from .limiter import RateLimiter, core_of
 from .repeats import Rewinder, prepare_repeat
-from .selectors import Args, Kwargs, Select
+from .selectors import Args, Function, Kwargs, Replace, Select
 
 _NOT_PLAIN = -1
 SKIPPED: Any = object()  # in place of a call that the shortcut has found is not to run
@@ -35,6 +36,7 @@ class CallFactory:
         options: CallOptions,
         key: Select,
         key_position: int,
+        replace_key: Replace | None,
         cost: Cost | Select,
         tier: Select | None,
         priority: int | Select,
@@ -51,6 +53,7 @@ class CallFactory:
         self.shortcut_figures = Figures.NEVER if self._skips else Figures.IF_REJECTED
         self.key = key
         self.key_position = key_position
+        self._replace_key = replace_key
         self._cost: Any = cost
         self._tier = tier
         self._priority: Any = priority
@@ -66,7 +69,7 @@ class CallFactory:
 
     def bind(self, limiter: RateLimiter) -> RateLimiter:
         """Use `limiter` for every call."""
-        check_retries(self.options, core_of(limiter))
+        self._check(core_of(limiter))
         self.limiter = limiter
         return limiter
 
@@ -83,7 +86,7 @@ class CallFactory:
     def core_for(self, instance: Any, args: Args, kwargs: Kwargs) -> Core:
         """Find the limiter of a call."""
         core = core_of(self.limiter or self.find_limiter(instance, args, kwargs))
-        check_retries(self.options, core)
+        self._check(core)
         if self._is_keyless:
             core.hosts.note_keyless_call(core.name)
         if self.limiter:
@@ -110,7 +113,7 @@ class CallFactory:
             raise exceeded(
                 answer, key, core.name, [*zip(charges.items, answer.usage, strict=False)]
             )
-        if not (self._selects or self._is_trial):
+        if not (self._selects or self._is_trial or core.pool):
             cost = self._cost
             call = Call(levels_of(core, key, cost, None), cost, self._priority, self.options)
         else:
@@ -126,6 +129,28 @@ class CallFactory:
             call.rejection, call.results = answer, [answer]
         return call
 
+    def body_of(self, call: Call, wrapped: Function, instance: Any) -> Function:
+        """Return what to run for a call. If a pool chooses its key, this passes that."""
+        if not (isinstance(call, PoolCall) and (replace_key := self._replace_key)):
+            return wrapped
+
+        def with_member(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = replace_key(instance, args, kwargs, call.key)
+            return wrapped(*args, **kwargs)
+
+        return with_member
+
+    def _check(self, core: Core) -> None:
+        check_retries(self.options, core)
+        if core.pool and self._is_keyless:
+            raise self._nowhere_to_put_member()
+
+    def _nowhere_to_put_member(self) -> LimiterRuleInvalidError:
+        return LimiterRuleInvalidError(
+            f"{self.label} would not learn which member of the pool to use: give it a parameter "
+            "such as api_key=None, and pass key='api_key'"
+        )
+
     def _cost_of(self, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         return self._cost(instance, args, kwargs) if callable(self._cost) else self._cost
 
@@ -136,8 +161,9 @@ class CallFactory:
         if callable(priority):
             priority = priority_of(priority(instance, args, kwargs))
         route = self._route and self._route(instance, args, kwargs)
-        levels = levels_of(core, key, cost, tier, False, route, self._is_trial)
-        call = Call(levels, cost, priority, self.options)
+        if key is None and core.pool and not self._replace_key:
+            raise self._nowhere_to_put_member()
+        call = call_for(core, key, cost, tier, route, priority, self.options)
         if self.options.retries:
             rewind = Rewinder.of_arguments(instance, (*args, *kwargs.values()))
             call.prepare_repeat = partial(prepare_repeat, rewind, None)
@@ -146,7 +172,7 @@ class CallFactory:
 
 def check_retries(options: CallOptions, core: Core) -> None:
     """Refuse retries where nothing would recognise a refusal."""
-    if options.retries and not any(each.policy.learning for each in core.chain()):
+    if options.retries and not any(each.policy.learning or each.pool for each in core.chain()):
         raise LimiterRuleInvalidError(
             f"retries={options.retries} needs a limiter that can tell a refusal: pass learn=True"
         )

@@ -23,8 +23,8 @@ from .._system.clock import WaitClock
 from .._system.process import Guarded
 from .._system.sleepers import Sleeper, new_sleeper, running_loop, shielded, spawn
 from .factory import CallFactory
-from .selectors import Args, Kwargs
-from .targets import Function, Kind
+from .selectors import Args, Function, Kwargs
+from .targets import Kind
 from .wrappers import Wrapper, call_and_await, run_call, run_call_async
 
 # Microseconds.
@@ -38,7 +38,7 @@ class _Kept(NamedTuple):
 
     order: int
     new_call: Callable[[], Call]
-    body: Callable[[], Any]
+    body: Callable[[Call], Any]
     context: Context
 
 
@@ -64,6 +64,7 @@ class _Attempt:
     """One try at running a call, which knows whether its body has started."""
 
     has_started = False
+    call: Call
 
     def __init__(self, latest: Latest, backlog: _Backlog, kept: _Kept) -> None:
         self._latest, self._backlog, self.kept = latest, backlog, kept
@@ -71,7 +72,7 @@ class _Attempt:
     def __call__(self) -> Any:
         self.has_started = True
         self._latest.supersede(self._backlog, self.kept.order)
-        return self.kept.body()
+        return self.kept.body(self.call)
 
 
 class Latest(Guarded):
@@ -115,9 +116,12 @@ class Latest(Guarded):
     ) -> Iterator[tuple[Call, _Attempt]]:
         new_call = partial(self._factory.new_call, instance, args, kwargs)
         call = new_call()
-        kept = _Kept(call.arrival, new_call, partial(wrapped, *args, **kwargs), copy_context())
-        own = call.levels[0]
-        place = (own.backend, own.key, is_async and running_loop())
+
+        def body(call: Call) -> Any:
+            return self._factory.body_of(call, wrapped, instance)(*args, **kwargs)
+
+        kept, own = _Kept(call.arrival, new_call, body, copy_context()), call.levels[0]
+        place = (own.backend, own.queue_key, is_async and running_loop())
         with self.lock:
             if not (backlog := self._backlogs.get(place)):
                 backlog = self._backlogs[place] = _Backlog(place, clock_of(call.levels), is_async)
@@ -125,7 +129,9 @@ class Latest(Guarded):
             if backlog.is_catching_up:
                 call.rejection = Rejection(0, cause=causes.QUEUE)
         try:
-            yield call, (attempt := _Attempt(self, backlog, kept))
+            attempt = _Attempt(self, backlog, kept)
+            attempt.call = call
+            yield call, attempt
             self._keep_if_rejected(backlog, call, attempt)
         finally:
             self._leave(backlog)
@@ -220,7 +226,7 @@ class Latest(Guarded):
     @contextmanager
     def _asking(self, backlog: _Backlog, attempt: _Attempt) -> Iterator[Call]:
         """Yield a call for the attempt. It stays kept, if it does not get to start."""
-        call = attempt.kept.new_call()
+        call = attempt.call = attempt.kept.new_call()
         if backlog.is_last_chance:
             call.options = call.options._replace(mode="block", max_wait=_EXIT_WAIT)
         try:

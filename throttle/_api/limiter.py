@@ -15,6 +15,7 @@ from .._engine.call import Call
 from .._engine.config import (
     NO_END,
     SKIPPING_MODES,
+    CallOptions,
     Label,
     LimiterConfig,
     Mode,
@@ -28,12 +29,17 @@ from .._engine.core import Core
 from .._engine.decisions import allowed, rejected
 from .._engine.level import Level, levels_of
 from .._engine.policy import RuleSet
-from .._engine.queries import preview, snapshots_of, status_of, time_for
+from .._engine.pool import PoolCall, call_for
+from .._engine.pool_queries import (
+    requests_left_in_pool,
+    retry_after_in_pool,
+    status_of_pool,
+    time_in_pool,
+)
+from .._engine.queries import preview, requests_left, status_of, time_for
 from .._engine.queue import scheduler
 from .._model import checks
 from .._model.checks import (
-    MAX_COUNT,
-    REQUESTS,
     Cost,
     Duration,
     check_callback,
@@ -81,6 +87,7 @@ class RateLimiter:
             call's result or exception into a `Feedback` or None.
         within: A parent limiter that every call pays too, or (parent, a function from this
             limiter's key to the parent's).
+        pool: Keys or deployments. A call with no key takes whichever has room first.
 
     Where it is counted:
         name: Shown in errors and events. On a shared store, limiters of one name share a quota.
@@ -107,6 +114,7 @@ class RateLimiter:
         max_in_flight: int | None = None,
         learn: bool | Reader = False,
         within: Within | None = None,
+        pool: Iterable[Hashable] | None = None,
         name: str | None = None,
         label: Label | None = None,
         store: Store | str | None = None,
@@ -125,7 +133,7 @@ class RateLimiter:
             )
         config = LimiterConfig(
             *(name, rules, tiers, tier_of, rules_of, max_in_flight, learn),
-            *(store, on_store_error, clock, within, label),
+            *(store, on_store_error, clock, within, label, pool),
         )
         parent, parent_key = _parent_from(within)
         self._core: Core = Core(config, parent._core if parent else None, parent_key)
@@ -218,8 +226,11 @@ class RateLimiter:
         options = call_options(mode, max_wait, hold)._replace(
             refundable=True, is_estimate=cost != 1
         )
-        levels = levels_of(self._core, key, cost, tier, route=route, is_trial=mode == "log")
-        return Permit(levels, cost, priority_of(priority), options)
+        core, priority = self._core, priority_of(priority)
+        if key is None and core.pool:
+            return Permit(partial(PoolCall, core, cost, tier, route, priority, options))
+        levels = levels_of(core, key, cost, tier, route=route, is_trial=mode == "log")
+        return Permit(partial(_call_from_now, levels, cost, priority, options))
 
     def each(
         self,
@@ -236,16 +247,9 @@ class RateLimiter:
 
     def remaining_requests(self, key: Hashable = None, *, tier: str | None = None) -> int:
         """Return how many requests the key has left now, under the tightest rule of any level."""
-        left: list[tuple[str, float]] = []
-        levels = levels_of(self._core, key, 0, tier, query=True)
-        for level, found in zip(levels, run_to_end(snapshots_of(levels, 0)), strict=True):
-            left += [
-                (rule.unit, n)
-                for rule, (n, _) in zip(level.rule_set.rules, found.usage, strict=False)
-            ]
-            left += [(q.unit, q.remaining) for q in (found.learned.quotas if found.learned else ())]
-        of_requests = [each for each in left if each[0] == REQUESTS]
-        return int(min((amount for _, amount in of_requests or left), default=MAX_COUNT))
+        if key is None and self._core.pool:
+            return run_to_end(requests_left_in_pool(self._core, tier))
+        return run_to_end(requests_left(levels_of(self._core, key, 0, tier, query=True)))
 
     def retry_after(
         self, key: Hashable = None, *, cost: Cost = 1, tier: str | None = None
@@ -261,11 +265,11 @@ class RateLimiter:
 
     def status(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Return the key's standing at this level. Spends nothing."""
-        return run_to_end(status_of(self._core, key, tier, is_async=False))
+        return run_to_end(self._status(key, tier, is_async=False))
 
     async def status_async(self, key: Hashable = None, *, tier: str | None = None) -> Status:
         """Do as `status`, without blocking the event loop."""
-        return await status_of(self._core, key, tier, is_async=True)
+        return await self._status(key, tier, is_async=True)
 
     def eta(
         self,
@@ -281,8 +285,11 @@ class RateLimiter:
         It is None if no rule applies and nothing has been learned. With no `route`, they are taken
         to draw on the learned quota that most calls have.
         """
-        levels = levels_of(self._core, key, cost, tier, query=True, route=route)
-        return run_to_end(time_for(whole(calls, "calls", least=0), levels, cost))
+        core, calls = self._core, whole(calls, "calls", least=0)
+        if key is None and core.pool:
+            return run_to_end(time_in_pool(calls, core, cost, tier, route))
+        levels = levels_of(core, key, cost, tier, query=True, route=route)
+        return run_to_end(time_for(calls, levels, cost))
 
     def pause(self, key: Hashable = None, seconds: Duration | None = None) -> None:
         """Stop every caller of the key for `seconds`. Never shortens an earlier pause.
@@ -356,6 +363,7 @@ class RateLimiter:
         core.backend.reset_all()
         scheduler.wake_all(core.callers.queues)
         core.callers.end_backoffs()
+        self._restore_members(core.pool)
 
     def set_rules(self, rules: Rules | None = None, *, tiers: Tiers | None = None) -> None:
         """Replace the rules or tiers, for waiting calls too. Recent calls go on counting."""
@@ -399,8 +407,12 @@ class RateLimiter:
         return self
 
     def _override_fields(self, key: Hashable) -> list[str]:
-        hosts = self._core.hosts
-        return [*map(override_field, hosts.keys_to_pause(key) if hosts.is_in_use else [key])]
+        return [*map(override_field, self._core.keys_meant_by(key, to_stop=True))]
+
+    def _restore_members(self, members: Iterable[Hashable]) -> None:
+        if rotation := self._core.callers.rotation:
+            for member in members:
+                rotation.restore(member)
 
     def _only_rule(self) -> Rule:
         if len(self.rules) != 1:
@@ -410,18 +422,24 @@ class RateLimiter:
     async def _request(
         self, key: Hashable, cost: Cost, tier: str | None, priority: int, is_async: bool
     ) -> Decision:
-        levels = levels_of(self._core, key, cost, tier)
-        call = Call(levels, cost, priority_of(priority), _WITH_FIGURES)
+        call = call_for(self._core, key, cost, tier, None, priority_of(priority), _WITH_FIGURES)
         call.is_async = is_async
         with call:
             rejection = await call.acquire(raises=False)
         if rejection:
             return rejected(rejection, call.levels[rejection.level].core.name, call.standings())
-        return allowed(call.standings())
+        return allowed(call.standings(), call.key if isinstance(call, PoolCall) else None)
+
+    async def _status(self, key: Hashable, tier: str | None, is_async: bool) -> Status:
+        if key is None and self._core.pool:
+            return await status_of_pool(self._core, tier, is_async)
+        return await status_of(self._core, key, tier, is_async)
 
     async def _retry_after(
         self, key: Hashable, cost: Cost, tier: str | None, is_async: bool
     ) -> float:
+        if key is None and self._core.pool:
+            return await retry_after_in_pool(self._core, cost, tier, is_async)
         levels = levels_of(self._core, key, cost, tier, query=True)
         rejection = await preview(levels, cost, is_async)
         return rejection.retry_after if rejection else 0.0
@@ -431,17 +449,18 @@ class RateLimiter:
             key, seconds = None, key
         length = duration(seconds, "the pause")
         self._core.check_key(key)
-        hosts = self._core.hosts
         if length:
-            for each in hosts.keys_to_pause(key) if hosts.is_in_use else [key]:
+            for each in self._core.keys_meant_by(key, to_stop=True):
                 await self._change(each, Pause(length), is_async)
             self._core.listeners.tell_of_pause(key, length)
 
     async def _change(self, key: Hashable, operation: Operation[object], is_async: bool) -> None:
-        core, hosts = self._core, self._core.hosts
+        core = self._core
         core.check_key(key)
-        for each in hosts.keys_meant_by(key) if hosts.is_in_use else [key]:
-            wake = partial(scheduler.wake, core.callers.queues, each)
+        for each in core.keys_meant_by(key):
+            if isinstance(operation, Reset):
+                self._restore_members([each])
+            wake = partial(core.callers.wake, each)
             await core.backend.execute([Command(core.backend, each, operation)], is_async, wake)
             if not (isinstance(operation, Pause) and operation.length):
                 core.callers.end_backoffs(each)
@@ -466,6 +485,12 @@ class RateLimiter:
 
 
 Within = RateLimiter | tuple[RateLimiter, Callable[[Any], Hashable]]
+
+
+def _call_from_now(levels: list[Level], cost: Cost, priority: int, options: CallOptions) -> Call:
+    for level in levels:
+        level.follow_backend()
+    return Call(levels, cost, priority, options)
 
 
 def core_of(limiter: RateLimiter) -> Core:

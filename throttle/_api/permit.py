@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._engine.call import Call
 from .._engine.callers import is_entering
-from .._engine.config import CallOptions
-from .._engine.level import Level
 from .._model.checks import Cost
 from .._model.errors import ThrottleError
 from .._system.sleepers import run_to_end, running_task
@@ -42,15 +40,18 @@ class _GuardedExit:
 class Permit:
     """One call's admission, for one `with` or `async with`. `RateLimiter.permit` makes it."""
 
-    __slots__ = ("_request", "_call", "_guarded", "_is_granted")
+    __slots__ = ("_new_call", "_call", "_guarded", "_is_granted")
 
-    def __init__(
-        self, levels: list[Level], cost: Cost, priority: int, options: CallOptions
-    ) -> None:
-        self._request = (levels, cost, priority, options)
+    def __init__(self, new_call: Callable[[], Call]) -> None:
+        self._new_call = new_call
         self._call: Call | None = None
         self._is_granted = False
         self._guarded: list[Any] = []  # a weak reference to the block's exit, and then the call
+
+    @property
+    def key(self) -> Any:
+        """The key that the block is counted under: in a pool, the member to use."""
+        return self._granted("read its key").key
 
     def settle(self, actual_cost: Cost) -> None:
         """Correct the estimate: refund what was not used, or charge the overrun as debt.
@@ -63,7 +64,7 @@ class Permit:
     def observe(self, outcome: object) -> None:
         """Have a learning limiter read a response or an exception, as the decorator would."""
         call = self._granted("observe")
-        if not any(level.policy.learning for level in call.levels):
+        if not any(level.policy.learning or level.core.pool for level in call.levels):
             raise ThrottleError("this limiter does not learn: give it learn=True, or drop observe")
         call.observe(outcome)
 
@@ -103,9 +104,7 @@ class Permit:
     def _begin(self) -> Call:
         if self._call is not None:
             raise ThrottleError("this permit has been used: call limiter.permit() for each block")
-        for level in self._request[0]:
-            level.follow_backend()
-        self._call = Call(*self._request)
+        self._call = self._new_call()
         if self._guarded and self._guarded[0]():
             self._guarded.append(self._call)
         return self._call

@@ -16,11 +16,14 @@ from typing import Any
 from .._model.checks import check_callback
 from .._model.errors import LimiterRuleInvalidError
 
+Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Select = Callable[[Any, Args, Kwargs], Any]
+Replace = Callable[[Any, Args, Kwargs, Any], tuple[Args, Kwargs]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _EMPTY = Parameter.empty
 
@@ -62,6 +65,21 @@ class Parameters:
     def position_of(self, selector: object) -> int:
         """Return the position of the parameter that `selector` names, or one past any call's."""
         return self._positions.index(selector) if selector in self._positions else sys.maxsize
+
+    def replacer(self, selector: object) -> Replace | None:
+        """Return what puts a value in the parameter that `selector` names, if it names one."""
+        parameter = self._all.get(selector) if isinstance(selector, str) else None
+        if parameter is None or parameter.kind not in _BY_KEYWORD:
+            return None
+        name, position = parameter.name, self.position_of(selector)
+
+        def replace(instance: Any, args: Args, kwargs: Kwargs, value: Any) -> tuple[Args, Kwargs]:
+            at = position if instance is None else position - self._bound_count
+            if at < len(args):
+                return (*args[:at], value, *args[at + 1 :]), kwargs
+            return args, kwargs | {name: value}
+
+        return replace
 
     def _describe(self) -> str:
         return f"{self._label}({', '.join(self._all)})"

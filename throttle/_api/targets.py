@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import cached_property, partial
 from types import MethodType
@@ -14,8 +14,8 @@ from wrapt import BoundFunctionWrapper, FunctionWrapper
 
 from .._model.errors import LimiterRuleInvalidError
 from .factory import CallFactory
+from .selectors import Function
 
-Function = Callable[..., Any]
 Kind = Literal[
     "function",
     "unsure function",

@@ -15,8 +15,8 @@ from .._engine.call import Call, CallState
 from .._model.operations import PAID, Ending, Rejection
 from .._system.sleepers import run_to_end, running_loop
 from .factory import SKIPPED, CallFactory
-from .selectors import Args, Kwargs
-from .targets import Function, Kind
+from .selectors import Args, Function, Kwargs
+from .targets import Kind
 
 Wrapper = Callable[[Function, Any, Args, Kwargs], Any]
 
@@ -103,6 +103,7 @@ def _for_function(factory: CallFactory, later: Mapping[type, _Later]) -> Wrapper
         elif call is SKIPPED:
             return None
         else:
+            wrapped = factory.body_of(call, wrapped, instance) if core.pool else wrapped
             result = run_call(call, wrapped, args, kwargs, later)
         if type(result) not in later:
             return result
@@ -134,6 +135,7 @@ def _for_coroutine(factory: CallFactory) -> Wrapper:
         )
         if call is None:
             return await wrapped(*args, **kwargs)
+        wrapped = factory.body_of(call, wrapped, instance) if core.pool else wrapped
         return None if call is SKIPPED else await run_call_async(call, wrapped, args, kwargs)
 
     return wrapper
@@ -166,17 +168,29 @@ def _for_generator(factory: CallFactory) -> Wrapper:
     def wrapper(
         wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
     ) -> Generator[Any, Any, Any]:
-        again = partial(wrapped, *args, **kwargs)
-        inner = again()
-        return (yield from _run_generator(factory.new_call(instance, args, kwargs), inner, again))
+        return (yield from _run_generator(*_prepare(factory, wrapped, instance, args, kwargs)))
 
     return wrapper
 
 
+def _prepare(
+    factory: CallFactory, wrapped: Function, instance: Any, args: Args, kwargs: Kwargs
+) -> tuple[Call, Any, Function]:
+    """Return a call, its generator, and what makes that again.
+
+    Bad arguments so fail before anything is spent, unless a pool has yet to choose one of them.
+    """
+    call = factory.new_call(instance, args, kwargs)
+    body = factory.body_of(call, wrapped, instance)
+    again = partial(body, *args, **kwargs)
+    return call, again() if body is wrapped else None, again
+
+
 def _run_generator(call: Call, inner: Any, again: Function) -> Generator[Any, Any, Any]:
-    step, item, sent = inner.send, None, None
+    item, sent = None, None
     try:
         run_to_end(_start(call))
+        step = (inner := inner or again()).send
         while True:
             try:
                 item = step(sent)
@@ -220,8 +234,8 @@ def _for_hidden_generator(factory: CallFactory) -> Wrapper:
 
 def _for_async_generator(factory: CallFactory) -> Wrapper:
     def wrapper(wrapped: Function, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        new_call = partial(factory.new_call, instance, args, kwargs)
-        generator: Any = _run_async_generator(new_call, None, partial(wrapped, *args, **kwargs))
+        prepare = partial(_prepare, factory, wrapped, instance, args, kwargs)
+        generator: Any = _run_async_generator(None, None, prepare)
         generator.__name__, generator.__qualname__ = wrapper.__name__, wrapper.__qualname__
         return generator
 
@@ -229,15 +243,15 @@ def _for_async_generator(factory: CallFactory) -> Wrapper:
 
 
 async def _run_async_generator(
-    call: Call | Callable[[], Call], inner: Any, again: Function
+    call: Call | None, inner: Any, again: Function
 ) -> AsyncGenerator[Any, Any]:
-    """Run a call that has started with `inner`, or else make both."""
-    if not isinstance(call, Call):
-        inner, call = again(), call()
+    """Run a call that has started with `inner`, or else what `again` prepares."""
+    if call is None:
+        call, inner, again = again()
     call.is_async, item = True, None
     with call:
         await _start(call)
-        step = _first_step(inner)
+        step = _first_step(inner := inner or again())
         while True:
             try:
                 item = await step

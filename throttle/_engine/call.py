@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -36,7 +36,7 @@ from .._system.process import process, put_off_if_locked, raise_if_from_signal
 from .._system.sleepers import run_to_end
 from ..stores.base import Command, OnceSent, in_groups
 from . import outcomes
-from .callers import SlotUse, enclosing_slot, generator_around
+from .callers import SlotUse, generator_around
 from .config import SKIPPING_MODES, CallOptions
 from .core import Core
 from .decisions import Standings, exceeded
@@ -93,6 +93,11 @@ class Call:
         self.id = self.order = self.arrival = process.next_id()  # Each attempt has a new id.
         self.needs_io = levels[0].core.needs_io
 
+    @property
+    def key(self) -> Hashable:
+        """The key at its own limiter."""
+        return self.levels[0].key
+
     def __enter__(self) -> Self:
         return self
 
@@ -113,9 +118,9 @@ class Call:
         is_rejected = was_counted = self.rejection is not None  # by a shortcut
         has_queues = False
         for level in levels:
-            if level.policy.max_in_flight and options.nests and not level.slot:
-                level.slot = enclosing_slot(level.callers.used_by_tasks, level.key)
-            has_queues = has_queues or level.key in level.callers.queues
+            if level.policy.max_in_flight and options.nests:
+                level.share_enclosing_slot()
+            has_queues = has_queues or level.queue_key in level.callers.queues
         if has_queues and not (is_rejected or blocks):
             is_rejected = await self.pass_by() is not None
         elif not (is_rejected := is_rejected or has_queues):
@@ -126,11 +131,12 @@ class Call:
             max_wait = options.max_wait and max(0, options.max_wait - self._waited)
             self._wait = wait = Wait(self, max_wait)
             is_rejected = await wait.run() is not None
-            self._wait, levels = None, self.levels
+            self._wait = None
             if options.retries or levels[0].core.listeners.all:
                 self._waited += (waited := wait.clock.now() - wait.began)
+        levels = self.levels  # A pool may have chosen others.
         if is_rejected:
-            self._withdraw(levels)
+            self._withdraw_all()
         else:
             outer = self._outer_call() if options.is_inner else None
             self._take_up_grants()
@@ -165,8 +171,7 @@ class Call:
             if level.clearance:
                 self._read_reply(outcome)
                 break
-        is_refused = self._refusal or (self._pause and options.pause_is_refusal)
-        goes_again = bool(is_refused and self._may_go_again(outcome))
+        goes_again = self.prepare_repeat is not None and self._goes_again(outcome)
         ends = goes_again or not (keeps_slot and any(level.slot for level in levels))
         if commands := self._report(ends):
             await self._send(commands, self.is_async)
@@ -197,7 +202,7 @@ class Call:
         has_sent_nothing = self.state is CallState.ADMITTED
         self.ending = self.ending or (Ending.RETURNED if has_sent_nothing else Ending.FAILED)
         if self.state is CallState.WAITING:
-            self._withdraw(self.levels)
+            self._withdraw_all()
         for level in self.levels:
             if level.clearance and level.grant:
                 level.note_reply(None, self.arrival)
@@ -231,9 +236,17 @@ class Call:
 
     # Asking the stores.
 
+    def choices(self) -> Iterator[list[Level]]:
+        """Yield the levels of each key that would serve."""
+        yield self.levels
+
     def never_fits(self) -> bool:
         """Say whether no wait would help."""
         return any(level.charges.never_fits for level in self.levels)
+
+    def may_pass_before(self, rejection: Rejection) -> bool:
+        """Say whether the wait may turn out shorter."""
+        return self.levels[rejection.level].may_pass_before(rejection)
 
     def standings(self) -> Standings:
         """Return what the stores said was left under each rule, if the options ask for that."""
@@ -251,9 +264,15 @@ class Call:
         positions, queued = look_at_queues(levels, self.priority, self.options.has_end, is_async)
         if not queued:
             return await self.ask(positions, is_patient=False)
-        snapshots = await snapshots_of(levels, self.cost, is_async, is_call=True)
-        self.rejection, self.results = longest_behind(queued, snapshots), snapshots
+        self.rejection = await self.rejection_behind(queued)
         return self.rejection
+
+    async def rejection_behind(self, queued: Rejection) -> Rejection:
+        """Return what stops a call that is behind a queue, and may have a longer wait itself."""
+        self.results = snapshots = await snapshots_of(
+            self.levels, self.cost, self.is_async, is_call=True
+        )
+        return longest_behind(queued, snapshots)
 
     async def ask(
         self, positions: Sequence[Position], is_patient: bool, once_sent: OnceSent = None
@@ -343,6 +362,9 @@ class Call:
                 level.acquire = None  # It is not in the remote queue there.
         return rejections[0]
 
+    def _withdraw_all(self) -> None:
+        self._withdraw(self.levels)
+
     def _withdraw(self, levels: Sequence[Level]) -> None:
         """Give back whatever `levels` may have granted, and leave their remote queues."""
         commands = []
@@ -366,7 +388,7 @@ class Call:
             if rejection := await self.acquire(raises=False):
                 self.levels[rejection.level].core.listeners.warn_of_trial(rejection)
         if self.state is CallState.WAITING:
-            self._withdraw(self.levels)
+            self._withdraw_all()
             self.state = CallState.STARTED
 
     def _take_up_grants(self) -> None:
@@ -430,14 +452,20 @@ class Call:
             details = (own.core.name, own.key, self.cost, 0.0, refusal.retry_after)
             own.core.listeners.tell(Event("refused_by_server", *details))
 
-    def _may_go_again(self, outcome: object) -> bool:
-        if self.prepare_repeat is None or self.arrival < self.levels[0].core.cancelled_before:
-            return False
+    def _goes_again(self, outcome: object) -> bool:
+        is_refused = self._refusal or (self._pause and self.options.pause_is_refusal)
+        return bool(is_refused) and self._use_retry() and self._get_ready(outcome)
+
+    def _get_ready(self, outcome: object) -> bool:
+        is_cancelled = self.arrival < self.levels[0].core.cancelled_before
+        return not is_cancelled and self.prepare_repeat is not None and self.prepare_repeat(outcome)
+
+    def _use_retry(self) -> bool:
         now = clock_of(self.levels).now()
         if now >= self._told_until:  # A probe that went before its time uses up no retry.
             self._attempts += 1
             self._told_until = now + round(outcomes.wait_told_by(self._refusal) * SECOND)
-        return self._attempts <= self.options.retries and self.prepare_repeat(outcome)
+        return self._attempts <= self.options.retries
 
     async def _acquire_again(self) -> bool:
         refusal, self.rejection, self._refusal = self._refusal, None, None
@@ -448,17 +476,19 @@ class Call:
             self.cancel()
         return self.state is not CallState.OVER
 
+    def _own_delay(self) -> int:
+        delays = (level.learning.delay for level in self.levels if level.learning)
+        return round(max(delays, default=0) * SECOND)
+
     async def _back_off(self, refusal: Feedback) -> bool:
         """Sleep for as long as a refused call is to. Say False if it cannot wait that long."""
         max_wait, max_vendor_wait = self.options.max_wait, self.options.max_vendor_wait
-        learning = [level.learning for level in self.levels if level.learning]
-        delay = round(max((each.delay for each in learning), default=0) * SECOND)
-        asked = (refusal.retry_after or 0) * SECOND
+        delay, asked = self._own_delay(), (refusal.retry_after or 0) * SECOND
         if max_wait is not None and self._waited + max(delay, asked) > max_wait:
             return False
         if max_vendor_wait and self.waited_for_vendor + asked > max_vendor_wait:
             return False
-        if not all(each.keeps_place for each in learning):
+        if not all(level.learning.keeps_place for level in self.levels if level.learning):
             self.order = process.next_id()  # so that the next probe is a call not yet refused
         if delay:
             self._waited += (slept := await back_off(self.levels, delay, self.is_async))

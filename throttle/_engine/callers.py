@@ -15,7 +15,8 @@ from .._system.process import Guarded, process
 from .._system.sleepers import Sleeper, running_loop, running_task
 from ..stores.base import Backend
 from .keys import Hosts
-from .queue import QueuesByKey
+from .queue import QueuesByKey, scheduler
+from .rotation import Rotation
 
 _EVERY_KEY: Any = object()
 
@@ -31,6 +32,20 @@ class Callers(Guarded):
         self.backing_off: dict[Sleeper, Hashable] = {}  # refused calls, and their keys
         self.has_children = False
         self.hosts = Hosts()
+        self.rotation: Rotation | None = None  # if its limiter has a pool
+        self._pools: tuple[ref[Callers], ...] = ()  # whose waiters may be waiting for any key here
+
+    def serve_pool(self, pool: Callers) -> None:
+        """Have a change to any key wake a pool's waiters too."""
+        self._pools = (*[each for each in self._pools if each() not in (None, pool)], ref(pool))
+
+    def wake(self, key: Hashable, but: int = 0) -> None:
+        """Have those who wait for a key look at what has changed, `but` the one of that order."""
+        if key in self.queues:
+            scheduler.wake(self.queues, key, but)
+        for reference in self._pools:
+            if (pool := reference()) and None in pool.queues:
+                scheduler.wake(pool.queues, None, but)
 
     def end_backoffs(self, key: Hashable = _EVERY_KEY) -> None:
         """Wake the calls that are backing off by themselves."""
@@ -134,7 +149,7 @@ class SlotUse:
 
 
 def enclosing_slot(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
-    """Return a share in the slot of the call that the caller is nested in."""
+    """Return the use of a slot by the call that the caller is nested in."""
     for use in _uses.get():
         if (
             use.is_active
@@ -143,7 +158,7 @@ def enclosing_slot(by_tasks: set[SlotUse], key: Hashable) -> SlotUse | None:
             and (use.task is _own_task() or (not use.task and len(use.users or ()) <= 1))
             and (use.generator is None or _is_running(use.generator))
         ):
-            return use.share()
+            return use
     return None
 
 

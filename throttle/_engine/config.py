@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from itertools import islice
 from reprlib import repr as brief
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ from .._model.checks import (
 )
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
+from .._model.keys import check_hashable
 from .._model.operations import Figures
 from .._model.rule import Period, Rule, Rules, as_rules, with_options
 from .._system.clock import ClockLike, reader_of
@@ -31,6 +33,17 @@ RulesOf = Callable[[Any], Rules]
 Label = Callable[[Any], str]
 
 OWN_MEMORY = "memory://"
+_MOST_MEMBERS = 100  # A call that finds no room has asked the store about each.
+
+
+class Members(tuple[Hashable, ...]):
+    """The keys of a pool, which are secrets."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} hidden>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class LimiterConfig:
     clock: ClockLike | None = None
     within: object = None
     label: Label | None = None
+    pool: Iterable[Hashable] | None = None
 
     def __post_init__(self) -> None:
         self._check_limits()
@@ -60,6 +74,7 @@ class LimiterConfig:
             rules=None if self.rules is None else _in_plain_form(self.rules, "rules"),
             tiers=None if self.tiers is None else _as_tiers(self.tiers),
             learn=self.learn or False,
+            pool=None if self.pool is None else _as_members(self.pool),
             store=None if self.store is None else store_from(self.store) or OWN_MEMORY,
         )
         if is_shared(self.given_store) and self.name is None:
@@ -116,6 +131,25 @@ def _as_tiers(tiers: Tiers) -> Tiers:
     for name in tiers:
         check_text(name, "a tier's name")
     return {name: _in_plain_form(rules, f"tier {name!r}") for name, rules in tiers.items()}
+
+
+def _as_members(pool: object) -> Members:
+    if isinstance(pool, (str, bytes)) or not isinstance(pool, Iterable):
+        raise LimiterRuleInvalidError(f"pool is a {type(pool).__name__}: use a list of keys")
+    given = [
+        each.strip() if isinstance(each, str) else each for each in islice(pool, _MOST_MEMBERS + 1)
+    ]
+    if not 0 < len(given) <= _MOST_MEMBERS:
+        size = f"over {_MOST_MEMBERS}" if given else "no"
+        raise LimiterRuleInvalidError(f"pool has {size} members: give from 1 to {_MOST_MEMBERS}")
+    for number, member in enumerate(given, 1):
+        check_hashable(member)
+        if member is None or (isinstance(member, str) and not (member and member.isprintable())):
+            raise LimiterRuleInvalidError(
+                f"member {number} of pool is None, empty or not printable: check where it is read "
+                "from, or leave it out"
+            )
+    return Members(dict.fromkeys(given))
 
 
 def rules_from(

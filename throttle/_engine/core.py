@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -19,11 +19,12 @@ from .._system.process import Guarded, is_worker, process
 from ..stores.base import Backend, Store, key_check_of, open_backend
 from ..stores.memory import MemoryBackend
 from .callers import Callers, callers_of
-from .config import LimiterConfig
+from .config import LimiterConfig, Members
 from .keys import Hosts, Labels
 from .listeners import Listeners
 from .policy import Policy
 from .queue import scheduler
+from .rotation import Rotation
 
 ParentKey = Callable[[Hashable], Hashable]
 Move = Callable[["Core"], Backend | None]  # gives a limiter another backend, or leaves it
@@ -81,11 +82,17 @@ class Core:
             parent.callers.has_children = True
         self.config, self.parent, self.parent_key = config, parent, parent_key
         self.labels = Labels(config.label)
+        self.pool = Members(config.pool or ())
 
     def _check_parent(self, config: LimiterConfig, parent: Core) -> None:
         if parent.config.tiers and parent.config.tier_of is None:
             raise LimiterRuleInvalidError(
                 "nothing chooses among the parent's tiers: give it tier_of="
+            )
+        if parent.pool:
+            raise LimiterRuleInvalidError(
+                "the parent has a pool, whose members only a call's own limiter can choose among: "
+                "put the pool within this limiter instead"
             )
         for depth, above in enumerate(parent.chain(), 1):
             if depth > _MOST_PARENTS:
@@ -102,6 +109,8 @@ class Core:
     def _open(self, config: LimiterConfig) -> None:
         backend, callers = self._join(self.open_backend(config.given_store, config.clock))
         self.check_key = key_check_of(config.given_store)
+        for member in self.pool:
+            self.check_key(member)
         self.hosts = callers.hosts
         self.is_unused = config.store is None  # in this process, if it might share no quota
         self._backends: dict[Move | None, tuple[Backend, Callers]] = {None: (backend, callers)}
@@ -173,7 +182,16 @@ class Core:
 
     def parent_key_of(self, key: Hashable) -> Hashable:
         """Return the key that a key's calls have in the parent."""
-        return self.parent_key(key) if self.parent_key else None
+        is_whole_pool = key is None and self.pool
+        return self.parent_key(key) if self.parent_key and not is_whole_pool else None
+
+    def keys_meant_by(self, key: Hashable, to_stop: bool = False) -> Sequence[Hashable]:
+        """Return the keys that a user means: None is a whole pool, and text may be a host."""
+        if key is None and self.pool:
+            return self.pool
+        if not self.hosts.is_in_use:
+            return [key]
+        return self.hosts.keys_to_pause(key) if to_stop else self.hosts.keys_meant_by(key)
 
     def set_listeners(self, registry: int, listeners: tuple[Listener, ...]) -> None:
         """Replace the listeners that came from one registry."""
@@ -227,6 +245,10 @@ class Core:
         self.backend, self.callers = backend, callers = next(reversed(self._backends.values()))
         self.waiting = callers.queues
         callers.has_children |= bool(self._children)
+        if self.pool:
+            callers.rotation = callers.rotation or Rotation()
+            for core in self.chain():
+                core.callers.serve_pool(callers)
         in_force, policy = backend.settings.in_force, self.own_policy
         if overrides := {field: each for field, each in in_force.items() if each.rules}:
             policy = policy.overridden(overrides, self._stopwatch())
@@ -234,7 +256,7 @@ class Core:
         self.needs_io: bool = backend.needs_io or bool(self.parent and self.parent.needs_io)
         self.is_simple = not (self.needs_io or self.parent or in_force)
 
-        has_features = self.listeners.all or policy.max_in_flight or policy.learning
+        has_features = self.listeners.all or policy.max_in_flight or policy.learning or self.pool
         has_labels = self.config.label and backend.needs_io
         # A test's backend in memory must still refuse the keys that the real store would.
         checks_keys = not backend.needs_io and self.check_key is not check_hashable

@@ -14,9 +14,9 @@ from .._model.results import Allowed, RateLimitExceeded, Rejected, RuleStatus
 Standings = Sequence[tuple[Charge, RuleUsage]]  # what a call asked of each rule, and what is left
 
 
-def allowed(standings: Standings) -> Allowed:
+def allowed(standings: Standings, member: Hashable = None) -> Allowed:
     """Return the decision for a call that is admitted."""
-    return Allowed(_tightest_first(standings))
+    return Allowed(_tightest_first(standings), member)
 
 
 def rejected(rejection: Rejection, name: str | None, standings: Standings) -> Rejected:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charges, Rate
 from .._model.checks import REQUESTS, Cost
+from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Feedback
 from .._model.operations import (
     PAID,
     Acquire,
+    Blocker,
     Ending,
     Grant,
     Operation,
@@ -21,15 +23,16 @@ from .._model.operations import (
 )
 from .._system.clock import WaitClock
 from ..stores.base import Backend, Command
-from .callers import SlotUse
+from .callers import SlotUse, enclosing_slot
 from .config import NO_END, CallOptions
 from .core import Core
 from .policy import RuleSet
-from .queue import QueueKind, Stage, scheduler
+from .queue import QueueKind, Stage
 
 if TYPE_CHECKING:
     from .._learning.calls import LearningCall
 
+NO_QUEUE: Hashable = object()  # as a `queue_key`
 _USUAL_KIND = QueueKind()
 _TOO_LARGE = 1  # the subqueue of calls that wait for an override to end
 
@@ -40,6 +43,7 @@ class Level:
     `acquire` is set while the store may have something of a call that is not yet admitted, and
     `grant` once it is. `issuer` is the backend that gave that. If the limiter learns,
     `clearance` is set until the attempt's reply has been read, and `report` until that is sent.
+    The call waits in the queue of `queue_key`, which differs from `key` only in a pool.
     """
 
     # Most calls leave these as they are, and so need not set them.
@@ -67,13 +71,18 @@ class Level:
         if core.hosts.is_in_use:
             key = core.hosts.key_to_show(key) if query else core.hosts.key_to_spend(key)
         if key is None and not query:
+            if core.pool:
+                raise LimiterRuleInvalidError(
+                    "this limiter has a pool, and the call would not learn which member to use: "
+                    "name one, or use permit(), request() or a decorator with key='parameter'"
+                )
             core.hosts.note_keyless_call(core.name)
         if core.is_unused and not query:
             core.note_first_use()
         self.core = core
         self.backend = self.issuer = core.backend
         self.callers = core.callers
-        self.key = key
+        self.key = self.queue_key = key
         self.policy = policy = core.policy
         self._tier_name, self._is_trial = tier, is_trial
         if type(key) is not str and key is not None:  # which every store can hold
@@ -149,6 +158,11 @@ class Level:
             return Release(call_id, grant, ending, slot_id, by_rate, report)
         return None
 
+    def share_enclosing_slot(self) -> None:
+        """Use the slot of the call that the caller is nested in, if it is."""
+        if not self.slot and (use := enclosing_slot(self.callers.used_by_tasks, self.key)):
+            self.slot = use.share()
+
     def give_up_slot(self) -> int:
         """Stop using the slot. Return its id, if the call's own release is to free it."""
         assert self.slot
@@ -170,8 +184,7 @@ class Level:
         answer = backend.execute_now(self.key, operation)
         if self.acquire and self.acquire.refundable:
             self.note_stamp(answer)
-        if self.callers.queues:
-            self.wake_queue()
+        self.callers.wake(self.key)
 
     def note_stamp(self, answer: object) -> None:
         """Note when a release or a renewal says that the charge counts from, as a refund must."""
@@ -181,14 +194,17 @@ class Level:
 
     def wake_queue(self, but: int = 0) -> None:
         """Have the key's waiters look at what has changed."""
-        if self.key in self.callers.queues:
-            scheduler.wake(self.callers.queues, self.key, but)
+        self.callers.wake(self.key, but)
+
+    def may_pass_before(self, rejection: Rejection) -> bool:
+        """Say whether a reply or a refund may let a call pass sooner than it has been told."""
+        is_open = rejection.blocker == Blocker.RUNNING_CALLS or rejection.is_advisory
+        return (self.charges.learns and is_open) or self.key in self.callers.estimates
 
     def subqueue_stage(self, number: int, subqueue: int) -> Stage:
         """Return the queue of the calls that are stopped for the same reason, while others go."""
-        return Stage(
-            self.callers.queues, self.key, QueueKind(number=subqueue), number, self.charges.costs
-        )
+        key, kind = self.queue_key, QueueKind(number=subqueue)
+        return Stage(self.callers.queues, key, kind, number, self.charges.costs)
 
 
 def levels_of(
@@ -217,7 +233,9 @@ def stages_of(levels: Sequence[Level], has_end: bool) -> list[Stage]:
     for level in levels:
         is_nested = is_nested or level.slot is not None
     for number, level in enumerate(levels):
-        table, key, charges = level.callers.queues, level.key, level.charges
+        table, key, charges = level.callers.queues, level.queue_key, level.charges
+        if key is NO_QUEUE:
+            continue
         slots = 1 if has_end and level.policy.max_in_flight else 0
         kind = QueueKind(charges.exempt, is_nested) if charges.exempt or is_nested else _USUAL_KIND
         if number == 0:

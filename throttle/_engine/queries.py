@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._ledger.usage import NOBODY, Environment, Usage
 from .._model import causes
 from .._model.charges import Charge, Charges, Rate
-from .._model.checks import MAX_WAIT, SECOND, Cost
+from .._model.checks import MAX_COUNT, MAX_WAIT, REQUESTS, SECOND, Cost
 from .._model.operations import (
     PASSING_BY,
     SKIPPING,
@@ -117,6 +117,17 @@ async def preview(levels: Sequence[Level], cost: Cost, is_async: bool) -> Reject
         return longest_behind(queued, snapshots)
     rejections = (snapshot.rejection for snapshot in snapshots if snapshot.rejection)
     return max(rejections, key=attrgetter("wait"), default=None)
+
+
+async def requests_left(levels: Sequence[Level]) -> int:
+    """Return the least that is left under any rule or quota that counts requests, or else any."""
+    left: list[tuple[str, float]] = []
+    for level, found in zip(levels, await snapshots_of(levels, 0), strict=True):
+        usage = zip(level.rule_set.rules, found.usage, strict=False)
+        left += [(rule.unit, each.remaining) for rule, each in usage]
+        left += [(q.unit, q.remaining) for q in (found.learned.quotas if found.learned else ())]
+    of_requests = [each for each in left if each[0] == REQUESTS]
+    return int(min((amount for _, amount in of_requests or left), default=MAX_COUNT))
 
 
 async def status_of(core: Core, key: Hashable, tier: str | None, is_async: bool) -> Status:

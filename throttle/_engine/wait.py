@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -22,7 +22,7 @@ from ..stores.base import OnceSent
 from .callers import slots_left_open, slots_stuck_behind
 from .config import CallOptions
 from .level import Level, clock_of, stages_of
-from .queries import longest_behind, queued_behind, snapshots_of
+from .queries import queued_behind
 from .queue import Stage, Waiter, WaitQueue, scheduler, watch_mixed_queues
 
 # Seconds.
@@ -58,7 +58,13 @@ class WaitingCall(Protocol):
 
     async def pass_by(self) -> Rejection | None: ...
 
+    async def rejection_behind(self, queued: Rejection) -> Rejection: ...
+
+    def choices(self) -> Iterator[list[Level]]: ...
+
     def never_fits(self) -> bool: ...
+
+    def may_pass_before(self, rejection: Rejection) -> bool: ...
 
 
 class Wait:
@@ -77,6 +83,7 @@ class Wait:
             self.real_deadline = real_seconds() + max_wait / SECOND
         self.waiter = self._new_waiter(new_sleeper(call.is_async), [], deadline)
         self.has_followed = False
+        self.watched: Sequence[Level] = ()  # for other processes' notifications
         self.backoff = _SHORTEST_NAP
         self.open_since: float | None = None  # when every slot was found to be the caller's own
         self.vendor_mark = 0  # its first queue's `blocked_by_vendor`, as far as that is counted
@@ -136,9 +143,8 @@ class Wait:
             scheduler.resume_loop(blocked_loop or waiter.sleeper.loop)
         if scheduler.mixed:
             watch_mixed_queues()
-        if waiter.outage_groups is not None:
-            for level in self.call.levels:
-                level.backend.unwatch(level.key, waiter.sleeper)
+        for level in self.watched:
+            level.backend.unwatch(level.key, waiter.sleeper)
 
     def _join(self, blocked_loop: object) -> None:
         scheduler.join(self.waiter, blocked_loop)
@@ -161,7 +167,8 @@ class Wait:
         call, waiter = self.call, self.waiter
         if waiter.outage_groups is None:
             return await call.ask([PASSING_BY] * len(call.levels), call.options.is_patient)
-        for level in call.levels:  # Before asking, or a notification could come in between.
+        self.watched = [level for levels in call.choices() for level in levels]
+        for level in self.watched:  # Before asking, or a notification could come in between.
             level.backend.watch(level.key, waiter.sleeper)
         positions = [Position(Role.JOINS, call.priority)] * len(call.levels)
         led, waited = scheduler.queues_led_by(waiter), self.clock.now() - self.began
@@ -212,19 +219,15 @@ class Wait:
         if waiter.deadline is None or self.has_followed or queue.rejection is None:
             return False
         # The front's wait may be short, and this call's own too long.
-        call = self.call
-        snapshots = await snapshots_of(call.levels, call.cost, call.is_async, is_call=True)
-        rejection = longest_behind(queued_behind(queue, level, self.clock), snapshots)
+        rejection = await self.call.rejection_behind(queued_behind(queue, level, self.clock))
         return self._due(rejection, now) > waiter.deadline
 
     def _due(self, rejection: Rejection, now: int) -> int:
         """Return the time before which the call is certain not to pass."""
-        at = self.call.levels[rejection.level]
-        is_open = rejection.blocker == Blocker.RUNNING_CALLS or rejection.is_advisory
-        awaits_replies = at.charges.learns and is_open
-        if awaits_replies or at.key in at.callers.estimates:
+        if self.call.may_pass_before(rejection):
             return now
-        return now + min(rejection.wait, at.backend.settings.override_ends_in())
+        settings = self.call.levels[rejection.level].backend.settings
+        return now + min(rejection.wait, settings.override_ends_in())
 
     def _is_hopeless(self, rejection: Rejection | None, due: int | None, now: int) -> bool:
         deadline = self.waiter.deadline
@@ -240,15 +243,15 @@ class Wait:
     def _is_stuck(self) -> bool:
         """Say whether every slot of a level belongs to a call that this wait would hold up."""
         is_left_open = False
-        for level in self.call.levels:
-            uses, slots = level.callers.used_by_tasks, level.policy.max_in_flight
-            if slots and not level.slot:
-                stuck = slots_stuck_behind(uses, level.key, self.call.is_async)
-                if stuck >= slots:
-                    return True
-                is_left_open |= stuck + slots_left_open(uses, level.key) >= slots
-        self.open_since = (self.open_since or real_seconds()) if is_left_open else None
-        return self.open_since is not None and real_seconds() >= self.open_since + _HANDOVER
+        for levels in self.call.choices():
+            if not _is_out_of_slots(levels, self.call.is_async, counts_open=True):
+                self.open_since = None
+                return False
+            is_left_open |= not _is_out_of_slots(levels, self.call.is_async, counts_open=False)
+        if not is_left_open:
+            return True
+        self.open_since = self.open_since or real_seconds()
+        return real_seconds() >= self.open_since + _HANDOVER
 
     def _is_too_long_for_vendor(self, rejection: Rejection) -> bool:
         """Say whether the vendor asks for more than is left of the call's `max_vendor_wait`."""
@@ -301,7 +304,8 @@ class Wait:
             return True
         self._log(rejection, now)
         if rejection.blocker:
-            level.backend.watch(level.key, sleeper, closely=True)
+            for levels in call.choices():
+                level.backend.watch(levels[call.stopped_at].key, sleeper, closely=True)
 
         needs_time, is_exact = rejection.blocker != Blocker.SLOT, not rejection.blocker
         began, path = now, waiter.path[:]
@@ -355,6 +359,17 @@ class Wait:
                 len(queue.members),
                 rejection.reason,
             )
+
+
+def _is_out_of_slots(levels: Sequence[Level], is_async: bool, counts_open: bool) -> bool:
+    """Say whether all slots of a level are stuck behind the caller, or else left open by it."""
+    for level in levels:
+        uses, slots = level.callers.used_by_tasks, level.policy.max_in_flight
+        if slots and not level.slot:
+            left_open = slots_left_open(uses, level.key) if counts_open else 0
+            if slots_stuck_behind(uses, level.key, is_async) + left_open >= slots:
+                return True
+    return False
 
 
 async def back_off(levels: Sequence[Level], length: int, is_async: bool) -> int:

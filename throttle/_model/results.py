@@ -65,11 +65,16 @@ class _Figures:
 @loads_older_pickles
 @dataclass(frozen=True)
 class Allowed(_Figures):
-    """The call may go ahead, and has been counted. Truthy."""
+    """The call may go ahead, and has been counted. Truthy.
+
+    Attributes:
+        key: The member that a pool chose, or None. Pickles leave it out.
+    """
 
     __match_args__ = ()
 
     _rules: tuple[RuleStatus, ...] = field(default=(), compare=False, repr=False)
+    key: Hashable = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> list[object]:
         return [self._rules]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from reprlib import repr as brief
@@ -124,6 +125,19 @@ def with_options(rule: Rule, **options: Any) -> Rule:
     """Return a rule that was read from text, with an algorithm, a zone or the like."""
     window = _name_of(rule.window) or rule.window
     return _rule_of(rule.max_requests, window=window, unit=rule.unit, **options)
+
+
+def added(first: Rule, second: Rule) -> Rule:
+    """Return a rule like the first, with room for what both allow. It is only to be shown."""
+    total, capacities = (
+        copy(first),
+        [each.capacity or each.max_requests for each in (first, second)],
+    )
+    vars(total).update(
+        max_requests=first.max_requests + second.max_requests,
+        capacity=(first.capacity or second.capacity) and sum(capacities),
+    )
+    return total
 
 
 def _rule_of(max_requests: int, **options: Any) -> Rule:

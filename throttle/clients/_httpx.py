@@ -91,6 +91,17 @@ class _HttpxExchange(Exchange):
             response.headers = self._library.Headers([*added, *response.headers.raw])
         return response, response.status_code
 
+    async def send_with(self, name: str, value: str) -> tuple[Any, int]:
+        own = self.request  # which several tasks may be sending
+        self.request = copy(own)
+        self.request.stream, self.request.extensions = own.stream, own.extensions
+        self.request.headers = own.headers.copy()
+        self.request.headers[name] = value
+        try:
+            return await self.send()
+        finally:
+            self.request = own
+
     async def read_ahead(self, response: Any, most: int) -> object:
         if response.is_closed:  # A mock's has been read already.
             return response

@@ -13,14 +13,15 @@ from .._api.registry import registry, track
 from .._api.repeats import prepare_repeat
 from .._engine.call import Call, CallState
 from .._engine.config import call_options
-from .._engine.level import levels_of
+from .._engine.pool import PoolCall, call_for
 from .._learning.features import Features, features_of_route
-from .._model.checks import DAY, SECOND, Cost, Duration, check_callback, priority_of
+from .._model.checks import SECOND, Cost, Duration, check_callback, priority_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.operations import Ending
 from .._model.rule import Rule, Rules
 from .._system.process import put_off_if_locked
-from ..http import feedback, retry_after
+from ..http import wait_after_refusal
+from ._credential import DEFAULT, Credential
 from ._routes import host_and_port, key_of_url, route_for
 
 # How much of a body is read ahead, in decoded bytes.
@@ -29,11 +30,7 @@ _OF_GRAPHQL = 2_000_000  # whose quota comes last
 
 _MAY_BE_REFUSALS = (400, 403, 418, 429, 503)
 
-# Seconds.
-_LONGEST_VENDOR_WAIT = 3600  # in all, of a request that has no `max_wait`
-_UNSTATED_WAIT = 1.0  # after a refusal that no learner hears
-_LONGEST_PAUSE = DAY // SECOND  # likewise. No probe would end one that is wrong.
-
+_LONGEST_VENDOR_WAIT = 3600  # seconds in all, of a request that has no `max_wait`
 
 Limit = RateLimiter | Rules | None  # None is a limiter that learns
 
@@ -48,6 +45,7 @@ class Options(TypedDict, total=False):
     max_wait: Duration | None
     hold: Duration
     retries: int
+    credential: tuple[str, str]
 
 
 class Exchange(ABC):
@@ -60,6 +58,15 @@ class Exchange(ABC):
     @abstractmethod
     async def send(self) -> tuple[Any, int]:
         """Send the request. Return the response, as soon as it has its headers, and its status."""
+
+    async def send_with(self, name: str, value: str) -> tuple[Any, int]:
+        """Do as `send`, with another value for a header. A redirect must not inherit that."""
+        own = self.request.headers[name]
+        self.request.headers[name] = value
+        try:
+            return await self.send()
+        finally:
+            self.request.headers[name] = own
 
     @abstractmethod
     async def read_ahead(self, response: Any, most: int) -> object:
@@ -98,12 +105,17 @@ class Limits:
             given.get("retries", 5),
         )
         self._options = call_options("block", max_wait, hold, retries=retries)._replace(
-            pause_on=None if self._learns else _wait_after,
+            pause_on=None if self._learns else wait_after_refusal,
             pause_is_refusal=True,
             nests=False,  # A request made while another's body is open is still a second request.
             max_vendor_wait=_LONGEST_VENDOR_WAIT * SECOND if max_wait is None else None,
         )
-        key, route = given.get("key", host_and_port), given.get("route")
+        self._credential = None
+        if core.pool:
+            self._credential = Credential(given.get("credential", DEFAULT), core.pool, core.name)
+        elif "credential" in given:
+            raise LimiterRuleInvalidError("credential= is for a limiter that has a pool: drop it")
+        key, route = given.get("key", None if core.pool else host_and_port), given.get("route")
         cost, priority = given.get("cost", 1), given.get("priority", 0)
         self._selectors: dict[str, Any] = {"key": key, "cost": cost, "priority": priority}
         self._route: Any = route
@@ -136,8 +148,7 @@ class Limits:
             route = (
                 default_route() if route is None else route(request) if callable(route) else route
             )
-        levels = levels_of(core, key, cost, None, route=route)
-        return Call(levels, cost, priority_of(priority), self._options)
+        return call_for(core, key, cost, None, route, priority_of(priority), self._options)
 
     async def send(self, exchange: Exchange) -> Any:
         """Wait for room, send, and send again for as long as that is refused and may be."""
@@ -150,7 +161,7 @@ class Limits:
         try:
             await call.acquire()
             while True:
-                response, status = await exchange.send()
+                response, status = await self._send_once(exchange, call)
                 most = _to_read_ahead(request, response, status)
                 seen = await exchange.read_ahead(response, most) if most else response
                 if not await call.finish(Ending.RETURNED, seen, keeps_slot=True):
@@ -169,6 +180,17 @@ class Limits:
                     await exchange.discard(response)
             raise
         return response
+
+    async def _send_once(self, exchange: Exchange, call: Call) -> tuple[Any, int]:
+        if not (credential := self._credential):
+            return await exchange.send()
+        sends_key = call.key in call.levels[0].core.pool and credential.is_for(exchange.request)
+        if isinstance(call, PoolCall):
+            call.sends_key = sends_key
+        header = credential.header_for(call.key)
+        response, status = await (exchange.send_with(*header) if sends_key else exchange.send())
+        credential.note_status(status)
+        return response, status
 
 
 def limiter_in(client: object) -> RateLimiter | None:
@@ -229,10 +251,3 @@ def _to_read_ahead(request: Any, response: Any, status: int) -> int:
     if status == 200 and "json" in response.headers.get("content-type", ""):
         return _OF_GRAPHQL if "graphql" in str(request.url).lower() else 0
     return _OF_AN_ERROR if status in _MAY_BE_REFUSALS else 0
-
-
-def _wait_after(outcome: object) -> float | None:
-    said = feedback(outcome)
-    if not (said and said.refused):
-        return None
-    return retry_after(outcome, max_pause=_LONGEST_PAUSE) or _UNSTATED_WAIT

@@ -8,6 +8,7 @@ import weakref
 from contextvars import ContextVar
 from typing import Any, TypeVar, Unpack
 
+from .._api.limiter import RateLimiter, core_of
 from .._engine.call import Call
 from .._learning.features import Features, Kind, feature, features_of_url
 from .._model.errors import LimiterRuleInvalidError
@@ -40,6 +41,11 @@ def attach(client: _Client, limiter: Limit = None, **options: Unpack[Options]) -
     if options.get("retries"):
         raise LimiterRuleInvalidError(
             "retries= would do nothing: set botocore's own, in its Config"
+        )
+    if isinstance(limiter, RateLimiter) and core_of(limiter).pool:
+        raise LimiterRuleInvalidError(
+            "botocore signs each request with its own credentials, so a pool cannot supply them: "
+            "make a client for each member, and choose among them with @rate_limited"
         )
     if limiter_in(client):
         raise already_limited()

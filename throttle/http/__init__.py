@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._model.checks import MAX_COUNT, MAX_DURATION, SECOND, Duration, duration
+from .._model.checks import DAY, MAX_COUNT, MAX_DURATION, SECOND, Duration, duration
 from .._model.feedback import MOST_QUOTAS, Feedback, Quota, with_max_pause, with_routing
 from ._quotas import RawQuota, reports_in
 from ._refusals import (
@@ -15,12 +15,16 @@ from ._refusals import (
     is_refusal,
     is_too_large,
 )
+from ._refusals import is_key_turned_down as is_key_turned_down
 from ._refusals import is_safe_to_repeat as is_safe_to_repeat
 from ._replies import reply_in
 
 __all__ = ["feedback", "retry_after"]
 
+# Seconds.
 _LONGEST = MAX_DURATION / SECOND
+_UNSTATED_WAIT = 1.0  # after a refusal that no learner hears
+_LONGEST_PAUSE = DAY // SECOND  # likewise. No probe would end one that is wrong.
 
 
 def feedback(outcome: object, *, max_pause: Duration = 3600) -> Feedback | None:
@@ -88,6 +92,14 @@ def retry_after(
     ):
         seconds = fallback
     return None if seconds is None else min(seconds, longest)
+
+
+def wait_after_refusal(outcome: object) -> float | None:
+    """Return the seconds for which to pause a key that does not learn, or None."""
+    said = feedback(outcome)
+    if not (said and said.refused):
+        return None
+    return retry_after(outcome, max_pause=_LONGEST_PAUSE) or _UNSTATED_WAIT
 
 
 def _quota(report: RawQuota) -> Quota:

@@ -16,9 +16,8 @@ _GEMINI_ZONE = "America/Los_Angeles"  # whose midnight ends its daily quotas
 
 # Codes, each matched whole.
 _LONGEST_CODE = 100
-_OUT_OF_CREDIT = re.compile(
-    r"insufficient_quota|enforced_spend_limit_reached|UsageCapExceeded|lock_timeout"
-)
+_OUT_OF_CREDIT = re.compile(r"insufficient_quota|enforced_spend_limit_reached|UsageCapExceeded")
+_LOCKED = re.compile(r"lock_timeout")  # Stripe's 429 for an object that is in use
 _THROTTLED = re.compile(
     r"\w*Throttl(?:ing|ed)(?:Exception)?|(?:\w+\.)?RequestLimitExceeded|TooManyRequestsException"
     r"|SlowDown|ProvisionedThroughputExceeded\w*|\w*[rR]ateLimitExceeded|REQUEST_LIMIT_EXCEEDED"
@@ -29,6 +28,7 @@ _PERHAPS_THROTTLED = re.compile(r"LimitExceededException|TransactionInProgressEx
 _PER_DAY = re.compile(r"\w+PerDay[\w-]*")  # Gemini's id of a quota
 
 # Messages.
+_NO_BALANCE = re.compile(r"^Your credit balance is too low")  # Anthropic's, in a 400
 _NO_ALLOWANCE = re.compile(r", limit: 0(?:$|[,\n]|\.(?![0-9]))")
 _TOO_LARGE = re.compile(r"^Request too large|message (?:\w+ ){0,2}larger than max")
 _SECONDARY_LIMIT = re.compile(r"^You have exceeded a secondary rate limit")
@@ -47,7 +47,16 @@ _RETRY_DELAY = re.compile(r'"retryDelay":\s*"([0-9.]{1,20})s"')
 def is_final(reply: Reply) -> bool:
     """Say whether the reply is a refusal that no pace would help, such as "out of credit"."""
     is_spent = _has_code(reply, _OUT_OF_CREDIT) or _has_message(reply, _NO_ALLOWANCE)
-    return is_too_large(reply) or (reply.status >= 400 and is_spent)
+    return is_too_large(reply) or (reply.status >= 400 and (is_spent or _has_code(reply, _LOCKED)))
+
+
+def is_key_turned_down(outcome: object) -> bool:
+    """Say whether a reply says that the credential is not accepted, or is out of credit."""
+    reply = reply_in(outcome)
+    if reply is None or reply.status < 400 or reply.is_cached:
+        return False
+    is_spent = _has_code(reply, _OUT_OF_CREDIT) or _has_message(reply, _NO_BALANCE)
+    return reply.status in (401, 402) or is_spent
 
 
 def is_too_large(reply: Reply) -> bool:
@@ -149,7 +158,8 @@ def is_safe_to_repeat(outcome: object, method: str | None = None) -> bool:
     reply = reply_in(outcome)
     if reply is None:  # A reader of the user's own has called it a refusal.
         return True
-    if "false" in (reply.first(name).lower() for name in ("x-should-retry", "stripe-should-retry")):
+    advice = (reply.first(name).lower() for name in ("x-should-retry", "stripe-should-retry"))
+    if "false" in advice and not is_key_turned_down(outcome):  # A pool would send another key.
         return False
     for earlier in reply.history:
         if earlier.method not in _IDEMPOTENT and earlier.status not in _NOT_ACTED_ON:

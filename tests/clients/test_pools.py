@@ -1,0 +1,145 @@
+"""Clients that send the member of a pool as their credential."""
+
+import asyncio
+import json
+from collections import Counter
+
+import aiohttp
+import anthropic
+import botocore.session
+import httpx
+import httpx2
+import openai
+import pytest
+import requests
+
+from scripted_server import Reply
+from throttle import LimiterRuleInvalidError, RateLimiter, limiter_of
+from throttle.clients import botocore as for_botocore
+from throttle.clients import httpx as for_httpx
+from throttle.clients import httpx2 as for_httpx2
+from throttle.clients import requests as for_requests
+from throttle.clients.aiohttp import middleware
+
+JSON = {"Content-Type": "application/json"}
+API_KEY = {"credential": ("X-Api-Key", "{}")}
+
+
+def new_pool():
+    return RateLimiter(learn=True, pool=["sk-a", "sk-b", "sk-c"])
+
+
+def through_httpx(urls, headers, **options):
+    with for_httpx.attach(httpx.Client(headers=headers), new_pool(), **options) as client:
+        return [client.get(url, follow_redirects=True).status_code for url in urls]
+
+
+def through_requests(urls, headers, **options):
+    with for_requests.attach(requests.Session(), new_pool(), **options) as session:
+        return [session.get(url, headers=headers).status_code for url in urls]
+
+
+def through_aiohttp(urls, headers, **options):
+    async def main():
+        limited = [middleware(new_pool(), **options)]
+        async with aiohttp.ClientSession(headers=headers, middlewares=limited) as session:
+            return [(await session.get(url)).status for url in urls]
+
+    return asyncio.run(main())
+
+
+@pytest.fixture(params=[through_httpx, through_requests, through_aiohttp])
+def fetch(request):
+    return request.param
+
+
+def sent(server, header="Authorization"):
+    return [request.headers[header] for request in server.requests]
+
+
+def test_each_attempt_has_a_member_as_its_credential(fetch, serve):
+    server = serve([Reply(), Reply(401), Reply(429, {"Retry-After": "0.01"})])
+    assert fetch([server.url] * 2, {"authorization": "any"}) == [200, 200]
+    assert sent(server) == [f"Bearer sk-{each}" for each in "abca"]
+
+
+def test_a_request_without_the_header_gains_none_and_sets_no_member_aside(fetch, serve, caplog):
+    server = serve([Reply(401)])
+    assert fetch([server.url] * 2, {}) == [401, 200]
+    assert sent(server) == [None, None]
+    (warning,) = caplog.messages
+    assert "no Authorization header" in warning
+
+
+@pytest.mark.parametrize("options", [{}, API_KEY], ids=["authorization", "api key"])
+def test_a_redirect_to_another_host_never_gains_a_secret(fetch, serve, options):
+    other = serve(
+        [Reply(429, {"Retry-After": "0.01"}), Reply(302, {"Location": "/on"}), Reply(401)]
+    )
+    vendor = serve([Reply(307, {"Location": "/moved"}), Reply(302, {"Location": other.url})])
+    header = "X-Api-Key" if options else "Authorization"
+    assert fetch([vendor.url] * 2, {header: "any"}, **options) == [401, 200]
+    assert ["sk-" in each for each in sent(vendor, header)] == [True] * 3
+    assert len(other.requests) == 3
+    assert not any("sk-" in str(request.headers) for request in other.requests)
+
+
+def test_a_key_that_is_given_names_the_member(fetch, serve):
+    server = serve()
+    fetch([server.url] * 2, {"Authorization": "any"}, key="sk-c")
+    assert sent(server) == ["Bearer sk-c"] * 2
+
+
+def attached(sdk, pool, **options):
+    client = sdk.DefaultHttpxClient()
+    attach = for_httpx2.attach if isinstance(client, httpx2.Client) else for_httpx.attach
+    return attach(client, pool, **options)
+
+
+def test_openai_loses_no_prompt_when_a_key_runs_out_of_credit(serve):
+    def answer(request):
+        if request.headers["Authorization"] == "Bearer sk-b":
+            return Reply(429, JSON, json.dumps({"error": {"code": "insufficient_quota"}}).encode())
+        return Reply(200, JSON, b'{"id": "done", "choices": []}')
+
+    server, pool = serve(answer), new_pool()
+    options = {"base_url": server.url, "api_key": "pooled", "max_retries": 0}
+    with openai.OpenAI(http_client=attached(openai, pool), **options) as sdk:
+        done = [sdk.chat.completions.create(model="m", messages=[]).id for _ in range(9)]
+        assert limiter_of(sdk) is pool
+    assert done == ["done"] * 9
+    assert Counter(sent(server)) == {"Bearer sk-a": 5, "Bearer sk-b": 1, "Bearer sk-c": 4}
+
+
+def test_anthropic_goes_on_with_another_key(serve):
+    error = {"type": "invalid_request_error", "message": "Your credit balance is too low to go on"}
+    broke = Reply(400, JSON | {"x-should-retry": "false"}, json.dumps({"error": error}).encode())
+    server = serve([broke, Reply(200, JSON, b'{"id": "done", "content": []}')])
+    client = attached(anthropic, new_pool())
+    with anthropic.Anthropic(base_url=server.url, api_key="pooled", http_client=client) as sdk:
+        assert sdk.messages.create(model="m", max_tokens=1, messages=[]).id == "done"
+    assert sent(server, "Authorization") == ["Bearer sk-a", "Bearer sk-b"]
+
+
+@pytest.mark.parametrize(
+    ("limiter", "options", "message"),
+    [
+        (None, API_KEY, "has a pool"),
+        (new_pool(), {"credential": "X-Api-Key"}, "use a pair"),
+        (new_pool(), {"credential": ("X-Api-Key", "sk-mine")}, "use a pair"),
+        (RateLimiter("1/s", pool=[1, 2]), {}, "ASCII str"),
+    ],
+)
+def test_bad_options(limiter, options, message):
+    with httpx.Client() as client, pytest.raises(LimiterRuleInvalidError, match=message) as raised:
+        for_httpx.attach(client, limiter, **options)
+    assert "sk-" not in str(raised.value)
+
+
+def test_botocore_takes_no_pool(serve):
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    client = botocore.session.Session().create_client(
+        "sqs", "us-east-1", endpoint_url=serve().url, **keys
+    )
+    with pytest.raises(LimiterRuleInvalidError, match="signs each request"):
+        for_botocore.attach(client, new_pool())
