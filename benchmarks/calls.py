@@ -53,7 +53,7 @@ def allow():
         )
 
     results = {}
-    for outcome, count in (("admitted", 5000), ("refused", 1)):
+    for outcome, count in (("admitted", 5000), ("rejected", 1)):
         for keys in (["user"], [f"user-{n}" for n in range(10_000)]):
             title = f"allow, {outcome}, {len(keys):,} key{'s' * (len(keys) > 1)}"
             contenders = {
@@ -76,7 +76,7 @@ def locked_deque(count, is_async):
             while log and log[0] <= now - HOUR:
                 log.popleft()
             if len(log) >= count:
-                raise RuntimeError("refused")
+                raise RuntimeError("rejected")
             log.append(now)
 
     def wrapper(wrapped, instance, args, kwargs):
@@ -175,6 +175,18 @@ def features():
         target(f"{feature} over no feature", times[feature] / times["no feature"], at_most=bound)
 
 
+def skipping():
+    def set_up(count, mode):
+        limited = rate_limited(count, HOUR, key="user", mode=mode)(lambda user: user)
+        return repeating(limited, ["user"] * 1000)
+
+    contenders = {"admitted": partial(set_up, 10**6, "skip"), "skipped": partial(set_up, 1, "skip")}
+    contenders["kept, by mode='latest'"] = partial(set_up, 1, "latest")
+    times = race(contenders, rounds=41)
+    show("a call that is skipped", times, "admitted")
+    target("a skipped call over an admitted one", times["skipped"] / times["admitted"], at_most=1.5)
+
+
 class SteppingClock:
     """Moves a millisecond at each reading, so that one entry of a full log expires."""
 
@@ -196,12 +208,12 @@ def scaling_of(make, large, calls, rounds, at_most):
     def admitting(entries, cost=1):
         return contender(make(entries * cost, entries / 1000, clock=SteppingClock()), entries, cost)
 
-    def refusing(entries):
+    def rejecting(entries):
         return contender(make(entries, HOUR), entries)
 
     for title, small_case, large_case in (
         (f"a full log of {large:,} over one of 100, admitting", admitting(100), admitting(large)),
-        (f"a full log of {large:,} over one of 100, refusing", refusing(100), refusing(large)),
+        (f"a full log of {large:,} over one of 100, rejecting", rejecting(100), rejecting(large)),
         ("a cost of 10,000 over one of 1", admitting(100), admitting(100, 10_000)),
     ):
         times = race({"small": small_case, "large": large_case}, rounds)

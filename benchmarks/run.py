@@ -16,6 +16,7 @@ import fleet
 import footprint
 import learning
 import pictures
+import pool
 import real_servers
 import routes
 import stores
@@ -31,9 +32,11 @@ BENCHMARKS = {
     "scaling": calls.scaling,
     "vendor": waiting.vendor,
     "settling": waiting.settling,
+    "pool": pool.pool,
     "allow": calls.allow,
     "decorated": calls.decorated,
     "features": calls.features,
+    "skipping": calls.skipping,
     "redis": stores.redis_,
     "sqlite": stores.sqlite,
     "postgres": stores.postgres,
@@ -43,7 +46,7 @@ BENCHMARKS = {
     "routes": routes.routes,
     "idle": fleet.waiting_keys,
     "processes": fleet.sqlite_processes,
-    "lines": waiting.lines,
+    "queues": waiting.queues,
     "simulation": learning.simulation,
     "untidy": learning.untidy_hosts,
     "servers": real_servers.real_servers,

@@ -1,4 +1,4 @@
-"""Long lines, and a real server."""
+"""Long queues, and a real server."""
 
 import asyncio
 import gc
@@ -152,8 +152,8 @@ def settling():
     target("the count of 429s in the batches", refused, at_most=0)
 
 
-def lines():
-    print("\njoining a line and leaving it")
+def queues():
+    print("\njoining a queue and leaving it")
 
     async def seconds_among(waiters, kinds, by_tenant):
         parent = RateLimiter(1, 3600)

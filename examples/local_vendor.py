@@ -14,7 +14,7 @@ class Vendor(ThreadingHTTPServer):
 
     A request counts when it arrives. Getting here takes up to `jitter` seconds, `cold_start` more
     on a new connection, and for one request in twenty up to `straggle` more. Replies say how many
-    requests remain, but not what the limit is.
+    requests remain, but not what the limit is. `limits_by_key` overrides `limit`.
     """
 
     request_queue_size = 256
@@ -24,6 +24,7 @@ class Vendor(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.limit, self.window, self.tokens = limit, window, tokens
+        self.limits_by_key = {}
         self.jitter, self.cold_start, self.straggle = jitter, cold_start, straggle
         self.served, self.refused = [], []  # arrival times
         self._recent = defaultdict(list)
@@ -48,13 +49,14 @@ class Vendor(ThreadingHTTPServer):
         with self._lock:
             now, recent = time.monotonic(), self._recent[api_key]
             recent[:] = [(at, spent) for at, spent in recent if at > now - self.window]
-            fits = len(recent) < self.limit and tokens + sum(n for _, n in recent) <= self.tokens
+            limit = self.limits_by_key.get(api_key, self.limit)
+            fits = len(recent) < limit and tokens + sum(n for _, n in recent) <= self.tokens
             (self.served if fits else self.refused).append(now)
             recent += [(now, tokens)] * fits
-            next_to_expire = recent[max(0, len(recent) - self.limit)][0]
+            next_to_expire = recent[max(0, len(recent) - limit)][0]
             reset = math.ceil((next_to_expire + self.window - now) * 1000) / 1000
             headers = {
-                "X-RateLimit-Remaining": max(0, self.limit - len(recent)),
+                "X-RateLimit-Remaining": max(0, limit - len(recent)),
                 "X-RateLimit-Reset-After": reset,
             }
             return fits, headers if fits else headers | {"Retry-After": reset}

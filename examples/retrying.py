@@ -1,4 +1,4 @@
-"""Retrying a 429 with tenacity under a typed limit. A learning one needs only `retries=`."""
+"""Retrying a 429 with tenacity under a configured limit. A learning one has `retries=`."""
 
 import httpx
 from tenacity import retry, retry_if_exception, stop_after_attempt

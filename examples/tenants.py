@@ -43,7 +43,7 @@ async def translate(client, tenant, urgency):
 async def main(url):
     async with httpx.AsyncClient(base_url=url) as client:
         batches = [translate(client, tenant, BATCH) for tenant in ["large"] * 40 + ["small"] * 3]
-        vendor_quota.pause(None, 20)  # so that all of them are in line before any goes
+        vendor_quota.pause(20)  # so that all of them are waiting before any goes
         calls = asyncio.gather(*batches, translate(client, "free", INTERACTIVE))
         await asyncio.sleep(0)
         vendor_quota.resume()

@@ -1,31 +1,28 @@
 import re
-from contextlib import nullcontext
+import subprocess
+import sys
 
-import psycopg  # noqa: F401  (Its C extension cannot be loaded while time is frozen.)
 import pytest
 
 import throttle
 from support import ROOT
-from throttle.testing import frozen_time
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_WITH_CODE = [page for page in PAGES if "```python\n" in page.read_text("utf-8")]
+# Blocks that have a file's name are run by tests/frameworks.
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+}
 
 
-@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8").replace("/var/lib/app", str(tmp_path))
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    namespace = {"__name__": page.stem}
-    with nullcontext() if page.name == "testing.md" else frozen_time():
-        for block in blocks:
-            exec(compile(block, str(page), "exec"), namespace)
-    for name, function in namespace.items():
-        if name.startswith("test_"):
-            with frozen_time() as throttle_time:
-                function(throttle_time)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_alone_as_it_stands(name, tmp_path):
+    (tmp_path / "pasted.py").write_text(EXAMPLES[name])
+    runner = ["-m", "pytest"] if "def test_" in EXAMPLES[name] else []
+    command = [sys.executable, *runner, "pasted.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,10 +40,14 @@ def through_requests(urls, headers, **options):
 
 
 def through_aiohttp(urls, headers, **options):
+    async def status_of(request):
+        async with request as reply:
+            return reply.status
+
     async def main():
         limited = [middleware(new_pool(), **options)]
         async with aiohttp.ClientSession(headers=headers, middlewares=limited) as session:
-            return [(await session.get(url)).status for url in urls]
+            return [await status_of(session.get(url)) for url in urls]
 
     return asyncio.run(main())
 

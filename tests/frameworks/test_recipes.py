@@ -1,150 +1,171 @@
-"""The files in docs/frameworks.md, run by the real frameworks."""
+"""The files in docs/recipes.md, docs/pools.md and docs/clients.md, run as they stand."""
 
-import os
-import re
-import subprocess
+import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise
+import time
+from collections import Counter, defaultdict
+from importlib.util import find_spec
+from itertools import pairwise
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 
-from servers import free_port, running
-from support import ROOT, fullest_window, run, run_python
-from throttle import RateLimiter
-from throttle.clients.httpx import attach
-from throttle.http import feedback
+from scripted_server import Reply, ScriptedServer
+from support import fullest_window, run
 
-GUNICORN = [sys.executable, "-m", "gunicorn", "--workers", "2", "--graceful-timeout", "1"]
+JSON = {"Content-Type": "application/json"}
+COMPLETION = {"id": "done", "choices": [{"message": {"role": "assistant", "content": "done"}}]}
 
 
-@pytest.fixture
-def project(tmp_path, own_redis):
-    """Return the options with which to run a program in a folder that has the recipes."""
-    page = (ROOT / "docs" / "frameworks.md").read_text("utf-8")
-    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    urls = dict.fromkeys(["LIMITS_URL", "BROKER_URL"], own_redis.url)
-    return {"cwd": tmp_path, "env": os.environ | urls | {"HOME": str(tmp_path)}}
+def run_script(script, project, *args, **variables):
+    project["env"] |= {"no_proxy": "127.0.0.1", **variables}
+    (project["cwd"] / "script.py").write_text(f"if True:{script}")
+    return run(sys.executable, "script.py", *args, **project)
 
 
-def test_django(project):
+def test_the_crawler_is_polite_to_each_host_and_each_site(project):
+    robots = {"slow.test": b"User-agent: *\nCrawl-delay: 2\nDisallow: /private"}
+    arrivals = defaultdict(list)
+
+    def proxy(request):  # Every host is this server.
+        url = urlsplit(request.path)
+        arrivals[url.hostname].append((url.path, time.monotonic()))
+        if url.hostname == "down.test":
+            return Reply(500)
+        return Reply(body=robots.get(url.hostname, b""))
+
     script = """
-        import django
-        from django.conf import settings
-        from django.test import Client
+        import asyncio
+        from crawler import crawl
 
-        middleware = ["views.TooManyRequests"]
-        settings.configure(ROOT_URLCONF="views", MIDDLEWARE=middleware, ALLOWED_HOSTS=["*"])
-        django.setup()
-        for path, address in zip(["/search", "/report", "/report", "/report"], "aaab"):
-            reply = Client().get(path, REMOTE_ADDR=address)
-            print(reply.status_code, reply.get("Retry-After"))
+        hosts = ["slow.test", "down.test", *(f"{n}.site.test" for n in range(6))]
+        hosts += [f"other-{n}.test" for n in range(60)]
+        pages = asyncio.run(crawl({f"http://{host}": ["/page", "/private"] for host in hosts}))
+        print(*map(len, pages))
     """
-    assert run_python(script, **project) == "200 None\n200 None\n429 60\n200 None\n"
+    with ScriptedServer(proxy) as server:
+        assert run_script(script, project, http_proxy=server.url).split() == ["1", "0"] + ["2"] * 66
+    assert [path for path, _ in arrivals["slow.test"]] == ["/robots.txt", "/page"]
+    for host, seen in arrivals.items():
+        delay = 2 if host == "slow.test" else 1
+        assert all(later - earlier >= delay for (_, earlier), (_, later) in pairwise(seen))
+    at_site = [at for host in arrivals if host.endswith(".site.test") for _, at in arrivals[host]]
+    assert fullest_window(at_site, 1) == 4
 
 
-def test_fastapi(project):
-    port = free_port()
-    with running([sys.executable, "-m", "uvicorn", "--port", port, "service:app"], port, **project):
-        url = f"http://127.0.0.1:{port}/search"
-        replies = [httpx.get(url, headers={"X-API-Key": key}) for key in "aaab"]
-    assert [reply.status_code for reply in replies] == [200, 200, 429, 200]
-    assert 50 <= int(replies[2].headers["Retry-After"]) <= 60
+ACCOUNTS = """
+import time
 
+checked = []
 
-FASTAPI_SITE = """
-from api import app
-
-@app.get("/{outcome}")
-def answer(outcome: int):
-    return 1 / outcome
-"""
-DJANGO_SITE = """
-from django.conf import settings
-from django.core.wsgi import get_wsgi_application
-from django.http import HttpResponse
-from django.urls import path
-
-settings.configure(ROOT_URLCONF=__name__, MIDDLEWARE=["quota.middleware"], ALLOWED_HOSTS=["*"])
-urlpatterns = [path("<int:outcome>", lambda request, outcome: HttpResponse(1 / outcome))]
-app = get_wsgi_application()
+def is_password_of(user, password):
+    checked.append(password)
+    time.sleep(0.02)
+    return password == "right"
 """
 
 
-@pytest.fixture(params=["fastapi", "django"])
-def site(request, project, tmp_path):
-    """Yield the URL of a site with the recipe's headers, where /1 succeeds and /0 fails."""
-    port = free_port()
-    code, command = FASTAPI_SITE, [sys.executable, "-m", "uvicorn", "--port", port]
-    if request.param == "django":
-        code, command = DJANGO_SITE, [*GUNICORN, "--threads", "8", "-b", f"127.0.0.1:{port}"]
-    (tmp_path / "whole_site.py").write_text(code)
-    with running([*command, "whole_site:app"], port, **project):
-        yield f"http://127.0.0.1:{port}"
+@pytest.mark.parametrize(("recipe", "minutes"), [("logins", 15), ("lockout", 60)])
+def test_only_failed_logins_count_even_among_thirty_at_once(project, recipe, minutes):
+    (project["cwd"] / "accounts.py").write_text(ACCOUNTS)
+    script = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from accounts import checked
+        from {recipe} import log_in
+        from throttle import RateLimitExceeded
 
-
-def test_each_response_has_its_own_figures(site, own_redis):
-    quota = RateLimiter("20/second", name="quota", store=own_redis.url)
-    quota.override("15/hour", replace=True)  # so that nothing comes back meanwhile
-    paths = ["/1", "/0", "/no/such/page"] * 8
-    headers = {"X-API-Key": "k", "Connection": "close"}
-    with httpx.Client(headers=headers, timeout=30) as client, ThreadPoolExecutor(12) as pool:
-        replies = list(pool.map(client.get, [site + path for path in paths]))
-    left = {
-        status: [
-            feedback_of(each).quotas[0].remaining for each in replies if each.status_code == status
-        ]
-        for status in (200, 404, 500, 429)
-    }
-    assert left.pop(429) == [0] * 9
-    assert all(left.values())
-    assert sorted(chain(*left.values())) == list(range(15))
-    for reply in replies:
-        assert reply.headers["RateLimit-Policy"] == '"15-per-3600s";q=15;w=3600'
-        reset = reply.headers["RateLimit"].rpartition("t=")[2]
-        assert reply.headers.get("Retry-After") == (reset if reply.status_code == 429 else None)
-
-
-def feedback_of(reply):
-    return feedback(httpx.Response(200, headers=reply.headers))  # A 500 is not read.
-
-
-def test_our_own_client_learns_the_headers_and_is_never_refused(site):
-    with attach(httpx.Client(timeout=30), retries=0) as client, ThreadPoolExecutor(8) as pool:
-        replies = pool.map(client.get, [f"{site}/1"] * 70)
-        assert [reply.status_code for reply in replies] == [200] * 70
-
-
-@pytest.mark.slow
-def test_celery_runs_each_task_once(project, tmp_path):
-    worker = ["-A", "tasks", "worker", "-c", "4", "-l", "info", "-f", "log", "--without-mingle"]
-    script = "from tasks import *; print(*[r.get(60) for r in [*map(send_mail.delay, range(60))]])"
-    with subprocess.Popen([sys.executable, "-m", "celery", *worker], **project) as process:
+        assert all(log_in("ann", "right") for _ in range(8))
+        with ThreadPoolExecutor(30) as pool:
+            guesses = [pool.submit(log_in, user, "wrong") for user in ["ann", " Ann"] * 15]
+        rejected = sum(isinstance(each.exception(), RateLimitExceeded) for each in guesses)
+        print(checked.count("wrong"), rejected, log_in("bob", "right"))
         try:
-            times = [*map(float, run(sys.executable, "-c", script, **project).split())]
-        finally:
-            process.terminate()
-    assert (len(times), fullest_window(times, 1) <= 20) == (60, True)
-    assert (tmp_path / "log").read_text().count("] received") == 60
+            log_in("ann", "right")
+        except RateLimitExceeded as rejection:
+            print(round(rejection.retry_after / 60))
+    """
+    assert run_script(script, project) == f"5 25 True\n{minutes}\n"
 
 
-@pytest.mark.slow
-def test_gunicorn_with_gevent_and_preload(project):
-    port = free_port()
-    command = [*GUNICORN, "-k", "gevent", "--preload", "-b", f"127.0.0.1:{port}", "wsgi:app"]
-    with (
-        running(command, port, **project),
-        httpx.Client(timeout=30) as client,
-        ThreadPoolExecutor(20) as pool,
-    ):
-        replies = pool.map(client.get, [f"http://127.0.0.1:{port}"] * 20)
-        spans = sorted([*map(float, reply.text.split())] for reply in replies)
-    assert all(first[1] <= second[0] for first, second in pairwise(spans))
+def test_the_runs_of_a_cron_job_share_the_days_quota(project):
+    (project["cwd"] / "addresses.py").write_text("geocode, pending = print, lambda: range(600)")
+    runs = [run(sys.executable, "geocode.py", **project) for _ in range(3)]
+    assert [len(each.split()) for each in runs] == [600, 400, 0]
 
 
-@pytest.mark.slow
-def test_multiprocessing_and_joblib(project):
-    times = [*map(float, run(sys.executable, "main.py", **project).split())]
-    assert (len(times), fullest_window(times, 0.5) <= 10) == (30, True)
+def test_a_cell_that_is_run_again_keeps_what_was_spent(project):
+    script = """
+        from pathlib import Path
+        from IPython.core.interactiveshell import InteractiveShell
+        from throttle import registry
+
+        shell, cell = InteractiveShell.instance(), Path("cell.py").read_text()
+        for rule in ("20/hour", "40/hour"):
+            shell.run_cell(cell.replace("20/second", rule)).raise_error()
+            print(registry.get("vendor").remaining_requests())
+        registry.reset()
+        shell.run_cell(cell).raise_error()
+        print(len(shell.user_ns["pages"]))
+    """
+    assert run_script(script, project).split() == ["5", "10", "15"]
+
+
+def test_the_pool_spreads_calls_over_its_keys(project):
+    script = """
+        from pooled import client
+        for _ in range(6):
+            client.chat.completions.create(model="m", messages=[])
+    """
+    with ScriptedServer(lambda _: Reply(200, JSON, json.dumps(COMPLETION).encode())) as server:
+        run_script(script, project, OPENAI_BASE_URL=server.url, OPENAI_API_KEYS="a, b,c")
+    sent = Counter(request.headers["Authorization"] for request in server.requests)
+    assert sent == {"Bearer a": 2, "Bearer b": 2, "Bearer c": 2}
+
+
+SDK_CALLS = {
+    "google.genai": """
+        from with_genai import client
+        print(client.models.generate_content(model="m", contents="hello").text)
+    """,
+    "stripe": """
+        import sys
+        from with_stripe import stripe
+        stripe.api_key, stripe.api_base, stripe.max_network_retries = "dummy", sys.argv[1], 0
+        print(stripe.Customer.create().id)
+    """,
+    "huggingface_hub": """
+        import with_hub
+        from huggingface_hub import close_session, model_info
+        close_session()
+        print(model_info("any/model").id)
+    """,
+}
+
+
+def replies_after_a_refusal():
+    body = COMPLETION | {"candidates": [{"content": {"parts": [{"text": "done"}]}}]}
+    refusal = Reply(429, JSON | {"Retry-After": "0.05"}, b'{"error": {}}')
+    return [refusal, Reply(200, JSON, json.dumps(body).encode())]
+
+
+@pytest.mark.parametrize("sdk", SDK_CALLS)
+def test_an_sdk_never_sees_the_refusal(project, sdk):
+    with ScriptedServer(replies_after_a_refusal()) as server:
+        urls = dict.fromkeys(["GOOGLE_GEMINI_BASE_URL", "HF_ENDPOINT"], server.url)
+        keys = dict.fromkeys(["GOOGLE_API_KEY", "HF_TOKEN"], "dummy")
+        variables = urls | keys | {"HF_HUB_DISABLE_TELEMETRY": "1"}  # which is one more request
+        assert run_script(SDK_CALLS[sdk], project, server.url, **variables) == "done\n"
+    assert len(server.requests) == 2
+
+
+@pytest.mark.skipif(not find_spec("langchain_openai"), reason="LangChain is not installed")
+def test_both_of_langchains_clients_are_limited(project):
+    script = """
+        import asyncio
+        from with_langchain import chat
+        print(chat.invoke("hello").content, asyncio.run(chat.ainvoke("hello")).content)
+    """
+    with ScriptedServer(replies_after_a_refusal() * 2) as server:
+        printed = run_script(script, project, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="dummy")
+    assert printed == "done done\n"
+    assert [each.headers["X-Stainless-Retry-Count"] for each in server.requests] == ["0"] * 4

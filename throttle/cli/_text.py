@@ -47,9 +47,11 @@ def of_store(statuses: Sequence[dict[str, Any]], count: int) -> str:
 
 def of_status(status: dict[str, Any], blocked_only: bool) -> str:
     """Return a limiter, and a table of its keys."""
+    processes, waiting = len(status["processes"]), status["waiting"]
     lines = [
         f"{status['name']}: {_limits(status)}",
-        f"{len(status['processes'])} processes, {status['waiting']:,} calls waiting, "
+        f"{processes:,} process{'es' * (processes != 1)}, "
+        f"{waiting:,} call{'s' * (waiting != 1)} waiting, "
         f"{status['admitted_per_second']:,.1f} calls and "
         f"{status['rejected_per_second']:,.1f} rejections a second",
         *_settings(status),
