@@ -226,6 +226,33 @@ def test_first_calls_that_are_slow_to_connect_count_from_their_replies():
     ] == []
 
 
+@pytest.mark.parametrize("rule", ["20/second", "20/5s"])
+@pytest.mark.parametrize("callers", [1, 3, 8])
+@pytest.mark.parametrize("wakes_at", [0, 0.7, 1, 1.3, 2, 8])
+def test_our_own_headers_are_never_refused_though_the_server_wakes_late(rule, callers, wakes_at):
+    loop, dice, jobs, statuses = SkippingLoop(), random.Random(0), iter(range(70)), []
+    quota = RateLimiter(rule, clock=loop.time)
+
+    @rate_limited(learn=True, mode="block", clock=loop.time)
+    async def call():
+        await asyncio.sleep(max(0.002, wakes_at - loop.time() + dice.uniform(0, 0.01)))
+        decision = quota.request()
+        await asyncio.sleep(0.002)
+        statuses.append(200 if decision else 429)
+        return SimpleNamespace(status_code=statuses[-1], headers=decision.headers())
+
+    async def caller():
+        for _ in jobs:
+            await call()
+
+    async def everyone():
+        await asyncio.gather(*(caller() for _ in range(callers)))
+
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(everyone())
+    assert statuses == [200] * 70
+
+
 def test_a_weighted_counter_with_a_short_window_is_told_while_calls_are_on_their_way():
     result = simulate(Scenario("", ((Weighted, 30, 3),), ietf, callers=20, seconds=120))
     assert (result.used >= 0.9, result.refused) == (True, 0)

@@ -181,7 +181,7 @@ class Learner:
                 log.expire(at)
                 log.give_back(left.at, 1)
         if reply.departure and reply.kind is not ReplyKind.ELSEWHERE:
-            self.timing.observe(at - left.at, reply.kind)
+            self.timing.observe(left.at, at, reply.kind)
             self.in_flight.span = self.timing.patience
         seen = Observation(at, left, reply, self.history, self.in_flight, sent, self.timing)
         if seen.is_uncounted:

@@ -84,14 +84,16 @@ class Timing:
     latency: float = 0.0  # of accepted calls, on average
     trip: float = tuning.USUAL_TRIP  # within which a refusal comes back
     patience: float = tuning.FIRST_PATIENCE  # after which a call is given up on
+    first_reply_at: float = UNLIMITED  # A server that was waking may have counted nothing before.
 
     def at_server(self, in_flight: float) -> float:
         """Return how many of the calls in flight are surely at the server, and not on the way."""
         return in_flight / (1 + 2 * self.trip / self.latency) if self.latency else in_flight
 
-    def observe(self, seconds: float, kind: ReplyKind) -> None:
+    def observe(self, left_at: float, at: float, kind: ReplyKind) -> None:
         if kind is ReplyKind.UNREAD:
             return
+        seconds, self.first_reply_at = at - left_at, min(self.first_reply_at, at)
         if seconds < self.quickest:
             self.quickest, self.trip = seconds, min(seconds, tuning.USUAL_TRIP) + JITTER / 2
         if kind in (ReplyKind.LIMIT, ReplyKind.QUOTA):
@@ -153,9 +155,18 @@ class Observation:
         later = self.sent[CALLS] - self.departure.sent[CALLS]
         return later and max(0, later - self.history.count(self.departure.at + DELAY))
 
+    def arrivals_since(self, since: float) -> int:
+        """Count the calls that may have arrived after `since`, and were not refused."""
+        return self.history.count(self._earliest_to_arrive_after(since))
+
     def unanswered_since(self, since: float) -> float:
-        """Count the calls that left after `since`, and have no reply yet."""
-        return sum(self.in_flight.amounts[bisect_left(self.in_flight.times, since) :])
+        """Count the calls that may arrive after `since`, and have no reply yet."""
+        first = bisect_left(self.in_flight.times, self._earliest_to_arrive_after(since))
+        return sum(self.in_flight.amounts[first:])
+
+    def _earliest_to_arrive_after(self, since: float) -> float:
+        """Return the earliest that a call may have left, if it arrived after `since`."""
+        return since - DELAY if since - DELAY > self.timing.first_reply_at else -UNLIMITED
 
     def counted_by(self) -> float:
         """Return the time from which to count the call: a slow reply may be a late arrival."""
@@ -169,7 +180,7 @@ class Observation:
         """Take a refused call out of `log`, or move an accepted one to when it was counted."""
         log.expire(self.at)
         left_at, counted_by = self.departure.at, self.counted_by()
-        if left_at > log.dropped and (self.is_uncounted or counted_by > left_at + JITTER):
+        if self.is_uncounted or counted_by > left_at + JITTER:
             log.give_back(left_at, cost)
-            if not self.is_uncounted:
+            if not self.is_uncounted and counted_by > log.dropped:
                 log.spend(counted_by, cost)

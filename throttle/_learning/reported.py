@@ -45,6 +45,7 @@ class ReportedQuota:
     reset_at: float = 0.0
     refills: bool = False
     is_dated: bool = True  # whether replies say when it resets
+    counts_down: bool = False  # whether a reset has ever differed from the stated window
     spare: float = 0.0  # what is left beyond the bucket's level
     margin: float = 0.0  # left for other clients
     mismatches: float = 0.0  # recent signs that our own log does not explain what is used
@@ -162,7 +163,7 @@ class ReportedQuota:
         if is_latest:
             self._observe_return(quota, seen, cost)
         rate = 0.0 if bucket.probes else bucket.rate
-        tokens = max(own, least - each * seen.unanswered_since(self.left_at - DELAY))
+        tokens = max(own, least - each * seen.unanswered_since(self.left_at))
         if is_latest:
             later = seen.spent_since(self.limit.unit, self.limit.usual)
             # Calls that left just after it may have overtaken it, and be in `remaining` already.
@@ -185,7 +186,7 @@ class ReportedQuota:
         if bucket.probes and at < self.reset_at and not self.limit.log:
             bucket.tokens, bucket.opens = max(bucket.tokens, 0.0), self.reset_at
             # Another call may arrive after the reset, and take the room that a probe would need.
-            if bucket.tokens >= cost or seen.unanswered_since(at - DELAY):
+            if bucket.tokens >= cost or seen.unanswered_since(at):
                 bucket.opens = max(self.reset_at, at + DELAY)
         if self.limit.log and not is_latest:
             seen.recount_in(self.limit.log, cost)
@@ -217,8 +218,11 @@ class ReportedQuota:
                 bucket.rate = used / reset_after
             return
         age = self.window - reset_after + (1 if quota.window else ROUNDING)
+        self.counts_down |= reset_after != quota.window and not seen.reply.is_refusal
+        if not self.counts_down:  # It may be a rolling window, that says when it will be empty.
+            age = max(age, self.window)
         each = seen.average_cost(self.limit.unit, self.limit.usual)
-        unexplained = used - each * seen.history.count(left.at - age - DELAY)
+        unexplained = used - each * seen.arrivals_since(left.at - age)
         if unexplained >= cost:
             self.mismatches = max(self.mismatches, MOST_MISMATCHES + 1)
         # A weighted counter starts each window with what the last one carried over.
