@@ -70,6 +70,28 @@ def test_text_whose_numbers_are_out_of_range(text):
         RateLimiter(text)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rules": "10 queries/s"},
+        {"rules": "10 queries/s", "learn": True},
+        {"rules_of": lambda key: "10 queries/s"},
+    ],
+)
+def test_a_cost_in_a_word_for_requests_is_not_taken_for_one_request(options, clock):
+    limiter = RateLimiter(**options, clock=clock)
+    with pytest.raises(LimiterRuleInvalidError, match="a unit of cost is 'queries'"):
+        limiter.request("k", cost={"queries": 6})
+    assert limiter.remaining_requests("k") == 10
+
+
+def test_such_a_word_can_still_be_a_unit_of_its_own(clock):
+    limiter = RateLimiter([Rule(10, 1), Rule(8, 1, unit="hits")], learn=True, clock=clock)
+    assert limiter.request("k", cost={"hits": 6, "requests": 1, "queries": 3})
+    assert limiter.request("k", cost={"hits": 2})
+    assert not limiter.request("k", cost={"hits": 1})
+
+
 def test_text_serves_wherever_rules_do():
     limiter = RateLimiter(["1/s", Rule(5, "minute", burst="2/h")])
     assert limiter.rules == (Rule(1, 1), Rule(5, 60, burst=Rule(2, 3600)))

@@ -12,7 +12,7 @@ from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
 from .._model.charges import Charge, Charges, rate_for, rates_of
-from .._model.checks import MAX_COUNT, REQUESTS, UNLIMITED, Cost, costs_of
+from .._model.checks import MAX_COUNT, REQUESTS, UNLIMITED, WORDS_FOR_REQUESTS, Cost, costs_of
 from .._model.errors import LimiterRuleInvalidError
 from .._model.feedback import Reader
 from .._model.rule import Rule, Rules, as_rules
@@ -146,7 +146,10 @@ class Policy:
         """
         if type(cost) is int and (known := rule_set.by_cost.get(cost)):
             return known
-        costs = {REQUESTS: 1, **costs_of(cost, "cost")}
+        given = costs_of(cost, "cost")
+        if self.takes_any_unit and REQUESTS not in given:
+            _check_not_meant_as_requests(given, rule_set)
+        costs = {REQUESTS: 1, **given}
         if not self.takes_any_unit:
             costs = {unit: amount for unit, amount in costs.items() if unit in self.units}
         elif not query and len(self.units_given) < _MOST_CACHED:
@@ -185,6 +188,17 @@ class Policy:
                 rule_set.by_cost.clear()
             rule_set.by_cost[cost] = charges
         return charges
+
+
+def _check_not_meant_as_requests(costs: Mapping[str, int], rule_set: RuleSet) -> None:
+    """Refuse `{"queries": 2}` under "10 queries/s", which would count it as one."""
+    counted = {rule.unit for rule in rule_set.rules}
+    for unit in costs:
+        if unit in WORDS_FOR_REQUESTS and unit not in counted and REQUESTS in counted:
+            raise LimiterRuleInvalidError(
+                f"a unit of cost is {unit!r}, which in a rule's text means requests: "
+                f"pass cost={costs[unit]} or, if they differ, give {REQUESTS!r} as well"
+            )
 
 
 def _without_showing(key: Any) -> Rules:

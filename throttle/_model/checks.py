@@ -13,6 +13,10 @@ Duration = float | timedelta
 Cost = int | Mapping[str, int]
 
 REQUESTS = "requests"
+WORDS_FOR_REQUESTS = {  # in a rule's text
+    *("", "r", "req", "reqs", "request", "call", "calls", "q", "query", "queries"),
+    *("hit", "hits", "time", "times", "op", "ops"),
+}
 UNLIMITED = "unlimited"  # as text for no rules
 
 SECOND = 1_000_000

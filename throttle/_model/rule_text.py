@@ -7,7 +7,7 @@ from fractions import Fraction
 from reprlib import repr as brief
 from typing import Any
 
-from .checks import REQUESTS, SECOND, UNLIMITED
+from .checks import REQUESTS, SECOND, UNLIMITED, WORDS_FOR_REQUESTS
 from .errors import LimiterRuleInvalidError
 
 MAX_LENGTH = 1000
@@ -28,10 +28,6 @@ _SECONDS: dict[str, Any] = {
     for word in words.split()
 }
 _MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
-_WORDS_FOR_REQUESTS = {
-    *("", "r", "req", "reqs", "request", "call", "calls", "q", "query", "queries"),
-    *("hit", "hits", "time", "times", "op", "ops"),
-}
 _INITIALS = {"r": REQUESTS, "q": REQUESTS, "t": "tokens"}  # as in RPM, QPS and TPM
 
 _NUMBER = (
@@ -113,7 +109,7 @@ def _unit_and_period(found: re.Match[str], text: str) -> tuple[str, str]:
         raise _refusal(text, "counts something that reads like a period")
     if re.fullmatch("[rqt]p[smhd]", unit):
         raise _refusal(text, "has two periods")
-    return REQUESTS if unit in _WORDS_FOR_REQUESTS else unit, period
+    return REQUESTS if unit in WORDS_FOR_REQUESTS else unit, period
 
 
 def _number(text: str) -> Fraction:
