@@ -64,7 +64,7 @@ from .permit import OpenBlocks, Permit
 
 T = TypeVar("T")
 
-_NEVER, _, _ALWAYS = Figures  # A member is slow to look up.
+_NEVER, _, _ALWAYS = Figures  # An enum's attribute is slow to look up.
 _WITH_FIGURES = NO_END._replace(figures=_ALWAYS)
 
 

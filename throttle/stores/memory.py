@@ -101,7 +101,7 @@ class Generations(Generic[R]):
 _MINUTE = 60 * SECOND
 _LONG_AGO = -(SECOND**4)
 _UNEXPLAINED = Rejection(0, None)
-_, _IF_REJECTED, _ALWAYS = Figures  # A member is slow to look up.
+_, _IF_REJECTED, _ALWAYS = Figures  # An enum's attribute is slow to look up.
 
 
 class MemoryStore(Store):
