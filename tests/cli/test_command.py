@@ -71,7 +71,7 @@ def steer_a_fleet(throttle, store, name):
     with processes(WORKER, *[(name, store)] * 3) as workers:
         wait_until(lambda: status()["waiting"] == 510)
         (key,) = status()["keys"]
-        assert (key["waiting"], key["reason"]) == (510, "the rule 1 requests per 3600 s")
+        assert (key["waiting"], key["reason"]) == (510, "the rule 1 request an hour")
         assert key["done_in"] == pytest.approx(510 * 3600, rel=0.01)
         assert RateLimiter("1/h", name=name, store=store).status("secret").waiting_everywhere == 510
         assert "secret" not in throttle(store, "status", name)
