@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from urllib.parse import urlsplit
 
 import aiohttp
 import anthropic
@@ -86,6 +87,40 @@ def test_a_redirect_to_another_host_never_gains_a_secret(fetch, serve, options):
     assert ["sk-" in each for each in sent(vendor, header)] == [True] * 3
     assert len(other.requests) == 3
     assert not any("sk-" in str(request.headers) for request in other.requests)
+
+
+@pytest.mark.parametrize("location", ["/moved", "{vendor}/moved", "https://cdn.example/file"])
+def test_a_redirect_that_is_not_followed_costs_other_hosts_nothing(fetch, serve, location):
+    vendor = serve(lambda _: Reply(302, {"Location": location.format(vendor=vendor.url)}))
+    other, headers = serve(), {"Authorization": "any"}
+    with for_httpx.attach(httpx.Client(headers=headers), new_pool()) as client:
+        client.get(vendor.url)
+        assert fetch([other.url] * 2, headers) == [200, 200]
+        client.get(other.url)
+        client.get(vendor.url)
+    with for_httpx.attach(httpx.Client(headers=headers), new_pool()) as client:
+        client.get(vendor.url)
+    assert ["sk-" in each for each in sent(vendor) + sent(other)] == [True] * 6
+
+
+@pytest.mark.parametrize(
+    "location", ["//{}", "HTTP://{}/", "http://{}?next=/", "http://vendor.example@{}/"]
+)
+def test_a_redirect_gains_no_secret_however_it_is_written(fetch, serve, location):
+    other = serve()
+    vendor = serve([Reply(302, {"Location": location.format(urlsplit(other.url).netloc)})])
+    assert fetch([vendor.url], {"X-Api-Key": "any"}, **API_KEY) == [200]
+    assert sent(other, "X-Api-Key") == ["any"]
+
+
+def test_a_redirects_target_gains_no_secret_by_asking_for_a_password(serve):
+    other = serve([Reply(401, {"WWW-Authenticate": 'Digest realm="r", nonce="n"'})])
+    vendor = serve([Reply(302, {"Location": other.url})])
+    with for_requests.attach(requests.Session(), new_pool()) as session:
+        session.get(vendor.url, auth=requests.auth.HTTPDigestAuth("dummy", "dummy"))
+    first, second = sent(other)
+    assert first is None
+    assert second.startswith("Digest ")
 
 
 def test_a_key_that_is_given_names_the_member(fetch, serve):

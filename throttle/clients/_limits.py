@@ -21,7 +21,7 @@ from .._model.operations import Ending
 from .._model.rule import Rule, Rules
 from .._system.process import put_off_if_locked
 from ..http import wait_after_refusal
-from ._credential import DEFAULT, Credential
+from ._credential import DEFAULT, Credential, note_redirect
 from ._routes import host_and_port, key_of_url, route_for
 
 # How much of a body is read ahead, in decoded bytes.
@@ -189,7 +189,7 @@ class Limits:
             call.sends_key = sends_key
         header = credential.header_for(call.key)
         response, status = await (exchange.send_with(*header) if sends_key else exchange.send())
-        credential.note_status(status)
+        note_redirect(exchange.request, response, status)
         return response, status
 
 
