@@ -139,6 +139,20 @@ def test_each_loses_no_item_when_a_wait_is_cut_short():
     assert asyncio.run(main()) == ["a", "b"]
 
 
+def test_threads_and_tasks_that_share_each_get_every_item_once():
+    items = RateLimiter(5, 0.02).each(range(40))
+
+    async def take():
+        return [item async for item in items]
+
+    async def main():
+        return await asyncio.gather(*(take() for _ in range(4)))
+
+    threads = [in_thread(list, items) for _ in range(4)]
+    shares = [*asyncio.run(main()), *(each.result() for each in threads)]
+    assert sorted(item for share in shares for item in share) == [*range(40)]
+
+
 def test_the_decorator_takes_a_limiter_first():
     limiter = RateLimiter(1, 60)
     assert limiter_of(rate_limited(limiter)(print)) is limiter

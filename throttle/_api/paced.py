@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
@@ -18,7 +19,10 @@ _WAITING = NO_END._replace(mode="block")
 
 
 class Paced(Generic[T]):
-    """An iterator, sync and async. It waits once it has an item, so its end costs nothing."""
+    """An iterator, sync and async. It waits once it has an item, so its end costs nothing.
+
+    Threads and tasks may share it, if they could share the items' own iterator.
+    """
 
     def __init__(
         self,
@@ -38,8 +42,8 @@ class Paced(Generic[T]):
         self._items = items
         self._key = key
         self._cost = cost
-        self._source: Iterator[T] | AsyncIterator[T] | None = None
-        self._next: list[T] = []  # It is kept, if the wait for it is cut short.
+        self._sources: list[Iterator[T] | AsyncIterator[T]] = []  # The first serves all threads.
+        self._put_back: deque[T] = deque()  # those whose wait was cut short
 
     def __iter__(self) -> Self:
         return self
@@ -51,31 +55,41 @@ class Paced(Generic[T]):
         source = self._open(is_async=False)
         if not isinstance(source, Iterator):
             raise TypeError("these items are async: use async for")
-        self._next = self._next or [next(source)]
-        return run_to_end(self._admit(is_async=False))
+        (item,) = self._take_put_back() or [next(source)]
+        return run_to_end(self._admit(item, is_async=False))
 
     async def __anext__(self) -> T:
         source = self._open(is_async=True)
-        if not self._next:
-            try:
-                item = await anext(source) if isinstance(source, AsyncIterator) else next(source)
-            except StopIteration:
-                raise StopAsyncIteration from None
-            self._next = [item]
-        return await self._admit(is_async=True)
+        try:
+            (item,) = self._take_put_back() or [
+                await anext(source) if isinstance(source, AsyncIterator) else next(source)
+            ]
+        except StopIteration:
+            raise StopAsyncIteration from None
+        return await self._admit(item, is_async=True)
 
     def _open(self, is_async: bool) -> Iterator[T] | AsyncIterator[T]:
-        if self._source is None:
+        if not self._sources:
             items = self._items
             if isinstance(items, AsyncIterable) and (is_async or not isinstance(items, Iterable)):
-                self._source = aiter(items)
+                self._sources.append(aiter(items))
             else:
-                self._source = iter(items)
-        return self._source
+                self._sources.append(iter(items))
+        return self._sources[0]
 
-    async def _admit(self, is_async: bool) -> T:
-        cost = self._cost(self._next[0]) if callable(self._cost) else self._cost
-        with Call(levels_of(self._core, self._key, cost, None), cost, 0, _WAITING) as call:
-            call.is_async = is_async
-            await call.acquire()
-        return self._next.pop()
+    def _take_put_back(self) -> list[T]:
+        try:
+            return [self._put_back.popleft()]
+        except IndexError:
+            return []
+
+    async def _admit(self, item: T, is_async: bool) -> T:
+        try:
+            cost = self._cost(item) if callable(self._cost) else self._cost
+            with Call(levels_of(self._core, self._key, cost, None), cost, 0, _WAITING) as call:
+                call.is_async = is_async
+                await call.acquire()
+        except BaseException:
+            self._put_back.append(item)
+            raise
+        return item
