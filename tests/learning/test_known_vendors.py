@@ -226,18 +226,20 @@ def test_first_calls_that_are_slow_to_connect_count_from_their_replies():
     ] == []
 
 
-@pytest.mark.parametrize("rule", ["20/second", "20/5s"])
-@pytest.mark.parametrize("callers", [1, 3, 8])
-@pytest.mark.parametrize("wakes_at", [0, 0.7, 1, 1.3, 2, 8])
-def test_our_own_headers_are_never_refused_though_the_server_wakes_late(rule, callers, wakes_at):
-    loop, dice, jobs, statuses = SkippingLoop(), random.Random(0), iter(range(70)), []
+def statuses_from_a_waking_server(rule, callers, wakes_at, seed, busy_for=0.01):
+    """Call a server with our own headers, whose delays fade in the `busy_for` after it wakes."""
+    loop, dice, jobs, statuses = SkippingLoop(), random.Random(seed), iter(range(70)), []
     quota = RateLimiter(rule, clock=loop.time)
+
+    def delay():
+        return 0.002 + dice.uniform(0, max(0, wakes_at + busy_for - loop.time()))
 
     @rate_limited(learn=True, mode="block", clock=loop.time)
     async def call():
-        await asyncio.sleep(max(0.002, wakes_at - loop.time() + dice.uniform(0, 0.01)))
+        await asyncio.sleep(max(0, wakes_at - loop.time()))
+        await asyncio.sleep(delay())
         decision = quota.request()
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(delay())
         statuses.append(200 if decision else 429)
         return SimpleNamespace(status_code=statuses[-1], headers=decision.headers())
 
@@ -250,7 +252,24 @@ def test_our_own_headers_are_never_refused_though_the_server_wakes_late(rule, ca
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(everyone())
-    assert statuses == [200] * 70
+    return statuses
+
+
+@pytest.mark.parametrize("rule", ["20/second", "20/5s"])
+@pytest.mark.parametrize("callers", [1, 3, 8])
+@pytest.mark.parametrize("wakes_at", [0, 0.7, 1, 1.3, 2, 8])
+def test_our_own_headers_are_never_refused_though_the_server_wakes_late(rule, callers, wakes_at):
+    assert statuses_from_a_waking_server(rule, callers, wakes_at, seed=0) == [200] * 70
+
+
+@pytest.mark.parametrize("busy_for", [0.05, 0.15, 0.3])
+@pytest.mark.parametrize("wakes_at", [0, 0.6, 5])
+def test_nor_while_it_answers_the_first_calls_slowly_and_out_of_order(wakes_at, busy_for):
+    assert [
+        seed
+        for seed in range(30)
+        if statuses_from_a_waking_server("20/second", 8, wakes_at, seed, busy_for) != [200] * 70
+    ] == []
 
 
 def test_a_weighted_counter_with_a_short_window_is_told_while_calls_are_on_their_way():

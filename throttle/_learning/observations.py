@@ -127,6 +127,11 @@ class Observation:
         return bool(self.reply.marks) and self.reply.scope == WHOLE_KEY
 
     @property
+    def arrived_by(self) -> float:
+        """The latest that the call may have arrived, at a server that may have been waking."""
+        return min(self.at, max(self.departure.at, self.timing.first_reply_at) + DELAY)
+
+    @property
     def refused_at(self) -> float:
         """When a call that took the usual time would have left, to be refused as this one was."""
         return max(self.departure.at, self.at - 2 * self.timing.quickest - JITTER)
@@ -164,6 +169,15 @@ class Observation:
         first = bisect_left(self.in_flight.times, self._earliest_to_arrive_after(since))
         return sum(self.in_flight.amounts[first:])
 
+    def recent_calls(self, size: float, span: float, cost: float) -> Log:
+        """Return a log of the calls that may have arrived in the last `span`."""
+        log, times = self.history.as_log(size, span, self.at, cost), self.in_flight.times
+        first = bisect_left(times, self._earliest_to_arrive_after(self.at))
+        # Calls that waited for the server to wake may have left long before that.
+        if waited := sum(self.in_flight.amounts[first : bisect_right(times, self.at - span)]):
+            log.spend(self.at, waited * cost)
+        return log
+
     def _earliest_to_arrive_after(self, since: float) -> float:
         """Return the earliest that a call may have left, if it arrived after `since`."""
         return since - DELAY if since - DELAY > self.timing.first_reply_at else -UNLIMITED
@@ -172,9 +186,9 @@ class Observation:
         """Return the time from which to count the call: a slow reply may be a late arrival."""
         if self.departure.sent[CALLS] <= COLD_CALLS:
             return self.at
-        return max(
-            self.departure.at, min(self.at - self.timing.quickest, self.departure.at + DELAY)
-        )
+        if self.departure.at < self.timing.first_reply_at + DELAY:  # No reply may be quick yet.
+            return self.arrived_by
+        return max(self.departure.at, min(self.at - self.timing.quickest, self.arrived_by))
 
     def recount_in(self, log: Log, cost: float) -> None:
         """Take a refused call out of `log`, or move an accepted one to when it was counted."""

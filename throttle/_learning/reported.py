@@ -196,7 +196,7 @@ class ReportedQuota:
 
     def _least_remaining(self, quota: Quota, seen: Observation) -> float:
         """Return the least among the latest call and those that may have been counted after it."""
-        lows, counted_by = self.lows, min(seen.at, seen.departure.at + DELAY)
+        lows, counted_by = self.lows, seen.arrived_by
         while lows and lows[-1][1] >= quota.remaining:
             counted_by = max(counted_by, lows.pop()[0])
         lows.append([counted_by, quota.remaining])
@@ -247,7 +247,7 @@ class ReportedQuota:
 
     def _move_reset(self, quota: Quota, seen: Observation, reset_after: float) -> bool:
         """Take in when the reply says that it resets. Say whether that is the reset we knew."""
-        counted_by = min(seen.at, seen.departure.at + DELAY)
+        counted_by = seen.arrived_by
         known, said = self.reset_at, counted_by + reset_after
         is_same = seen.at < known and said < known + min(ROUNDING, self.window / 2)
         if self.refills or not is_same:
@@ -267,7 +267,7 @@ class ReportedQuota:
         span = quota.window or self.window - (self.window - 1 in WINDOWS)
         known = self.limit.log
         if self.limit.log is None or self.limit.log.span != span + JITTER:
-            self.limit.log = seen.history.as_log(self.size, span + JITTER, seen.at, cost)
+            self.limit.log = seen.recent_calls(self.size, span + JITTER, cost)
         if (
             self.limit.log is known or not seen.reply.is_refusal
         ):  # The history has no refused calls.
