@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 
+import anyio
 import pytest
 import trio
 
@@ -136,6 +137,34 @@ def test_order_holds_on_a_busy_loop_where_alerts_wake_tasks_early(shared_store, 
 
     asyncio.run(main())
     assert order == sorted([*range(10)] * 3, reverse=True)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("cancelled", [None, 0, 1])
+def test_tasks_that_wait_for_a_cold_limiters_settings_are_not_overtaken(
+    shared_store, name, backend, cancelled
+):
+    limiter = RateLimiter(3, 3600, name=name, store=shared_store)
+    arrived, admitted, scopes = [], [], []
+
+    async def call():
+        arrived.append(number := len(arrived))
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            if number == 2 and cancelled is not None:
+                scopes[cancelled].cancel()
+            if number == 3:
+                time.sleep(0.1)  # The settings come meanwhile, and this loop has yet to hear.
+            if await limiter.request_async():
+                admitted.append(number)
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            for _ in range(8):
+                group.start_soon(call)
+
+    anyio.run(main, backend=backend)
+    assert sorted(admitted) == [number for number in arrived if number != cancelled][:3]
 
 
 def test_a_key_that_its_own_limit_stops_holds_up_nobody(make, name):

@@ -258,12 +258,12 @@ def clock_of(levels: Sequence[Level]) -> WaitClock:
 
 
 def begin_reading_settings(levels: Sequence[Level], is_call: bool) -> int | None:
-    """Send for the settings that are due. If any are too old to go by, return their version."""
-    version, are_old = 0, False
+    """Send for the settings that are due. If the caller must wait for any, return their version."""
+    version, must_wait = 0, False
     for level in levels:
-        are_old |= level.backend.settings.begin_reading(is_call)
+        must_wait |= level.backend.settings.begin_reading(is_call)
         version += level.backend.settings.version
-    return version if are_old else None
+    return version if must_wait else None
 
 
 async def have_settings_changed(levels: Sequence[Level], version: int, is_async: bool) -> bool:

@@ -152,7 +152,7 @@ class Settings:
         return max(1, end - self.now()) if end else MAX_DURATION * 10
 
     def begin_reading(self, is_call: bool) -> bool:
-        """Send for them, if it is time to. Say whether this copy is too old to go by."""
+        """Send for them, if it is time to. Say whether the caller must `finish_reading`."""
         return False
 
     async def finish_reading(self, is_async: bool) -> None:

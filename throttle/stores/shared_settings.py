@@ -7,6 +7,7 @@ import math
 import os
 import socket
 from collections.abc import Hashable, Iterator
+from functools import partial
 from heapq import nlargest
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._model.checks import DAY, MAX_DURATION, SECOND
 from .._model.keys import digest_of
 from .._model.operations import Field, Fields, SetFields
 from .._model.results import log
+from .._system.arrivals import ArrivalOrder
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
 from .._system.sleepers import run_to_end
@@ -55,6 +57,7 @@ class SharedSettings(Settings):
         self._address = address
         self._read_at = self._written_at = -math.inf
         self._reading: Request | None = None
+        self._readers = ArrivalOrder()
         self._forks = process.forks
         self._counted_since = real_seconds()
 
@@ -73,7 +76,7 @@ class SharedSettings(Settings):
     def begin_reading(self, is_call: bool) -> bool:
         now = real_seconds()
         if now < self.current_until or (not is_call and now < self._read_at + _PERIOD):
-            return False
+            return self._readers.has_waiters()
         batcher = self._connection.batcher_for(self._address.id)
         is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
         if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.breaker.is_open):
@@ -82,11 +85,11 @@ class SharedSettings(Settings):
                 SetFields(self._news() if is_call else {}, (OVERRIDE_FIELD, PAUSE_FIELD))
             )
             batcher.send_later(self._reading)
-        return now >= self._read_at + _TRUSTED and not batcher.breaker.error
+        return self._is_too_old() or self._readers.has_waiters()
 
     async def finish_reading(self, is_async: bool) -> None:
-        if request := self._reading:
-            await self._connection.batcher_for(self._address.id).wait_for(request, is_async)
+        wait = partial(self._wait_for, self._reading, is_async)
+        await (self._readers.run(wait) if is_async else wait())
 
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
         request, batcher = (
@@ -100,6 +103,14 @@ class SharedSettings(Settings):
         digest, own = digest_of(key).hex(), self._own_field()
         others = (each["keys"] for field, each in processes_in(request.answers[0]) if field != own)
         return sum(keys[digest][0] for keys in others if digest in keys)
+
+    def _is_too_old(self) -> bool:
+        is_down = self._connection.batcher_for(self._address.id).breaker.error
+        return real_seconds() >= self._read_at + _TRUSTED and not is_down
+
+    async def _wait_for(self, request: Request | None, is_async: bool) -> None:
+        if request and self._is_too_old():
+            await self._connection.batcher_for(self._address.id).wait_for(request, is_async)
 
     def _request(self, update: SetFields) -> Request:
         request = Request([(self._address, update)])

@@ -1,0 +1,47 @@
+"""Keeping tasks in order of arrival, across a wait that those who come later would not need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from .sleepers import Sleeper, new_sleeper, nudge_all, running_loop
+
+
+@dataclass(slots=True)
+class _Tasks:
+    """Those of one event loop. All that are `behind` go together, once none is `ahead`."""
+
+    ahead: set[Sleeper]
+    behind: dict[Sleeper, None] = field(default_factory=dict)
+
+
+class ArrivalOrder:
+    """A wait can be over before a task's loop resumes it. Newcomers must then go behind it."""
+
+    def __init__(self) -> None:
+        self._by_loop: dict[object, _Tasks] = {}
+
+    def has_waiters(self) -> bool:
+        """Say whether a task of the running loop has yet to resume."""
+        return bool(self._by_loop) and running_loop() in self._by_loop
+
+    async def run(self, wait: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Await `wait()`, after the tasks of this loop that came earlier."""
+        sleeper = new_sleeper(is_async=True)
+        tasks = self._by_loop.setdefault(sleeper.loop, _Tasks({sleeper}))
+        try:
+            if sleeper not in tasks.ahead:
+                tasks.behind[sleeper] = None
+                await sleeper.sleep(math.inf)
+            await wait()
+        finally:
+            tasks.ahead.discard(sleeper)
+            tasks.behind.pop(sleeper, None)
+            if not tasks.ahead:
+                due, tasks.ahead, tasks.behind = tasks.behind, set(tasks.behind), {}
+                nudge_all(due)
+            if not tasks.ahead:
+                del self._by_loop[sleeper.loop]
