@@ -155,7 +155,9 @@ def test_tasks_that_wait_for_a_cold_limiters_settings_are_not_overtaken(
                 scopes[cancelled].cancel()
             if number == 3:
                 time.sleep(0.1)  # The settings come meanwhile, and this loop has yet to hear.
-            if await limiter.request_async():
+            if number == cancelled:  # It costs nothing, since a refund could come too late.
+                await limiter.request_async(cost=0)
+            elif await limiter.request_async():
                 admitted.append(number)
 
     async def main():
