@@ -28,15 +28,16 @@ class ArrivalOrder:
         """Say whether a task of the running loop has yet to resume."""
         return bool(self._by_loop) and running_loop() in self._by_loop
 
-    async def run(self, wait: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Await `wait()`, after the tasks of this loop that came earlier."""
+    async def run(self, wait: Callable[[Sleeper], Coroutine[Any, Any, None]]) -> None:
+        """Await `wait`, which may be nudged early, and then the tasks that came before."""
         sleeper = new_sleeper(is_async=True)
         tasks = self._by_loop.setdefault(sleeper.loop, _Tasks({sleeper}))
         try:
             if sleeper not in tasks.ahead:
                 tasks.behind[sleeper] = None
+            await wait(sleeper)
+            while sleeper not in tasks.ahead:
                 await sleeper.sleep(math.inf)
-            await wait()
         finally:
             tasks.ahead.discard(sleeper)
             tasks.behind.pop(sleeper, None)

@@ -141,13 +141,13 @@ class Batcher(Guarded):
             raise
         return True
 
-    async def wait_for(self, request: Request, is_async: bool) -> None:
+    async def wait_for(self, request: Request, sleeper: Sleeper) -> None:
         """Wait, for the timeout at most, until a request that is on its way is done."""
-        sleeper = new_sleeper(is_async)
+        deadline = real_seconds() + self.driver.timeout
         with self.lock:
             request.sleepers = [*request.sleepers, sleeper]
-        if not request.is_done:
-            await sleeper.sleep(self.driver.timeout)
+        while not request.is_done and (left := deadline - real_seconds()) > 0:
+            await sleeper.sleep(left)
 
     def flush(self) -> None:
         """Wait, for the timeout at most, until nothing is left to send."""

@@ -7,7 +7,6 @@ import math
 import os
 import socket
 from collections.abc import Hashable, Iterator
-from functools import partial
 from heapq import nlargest
 from typing import Any
 
@@ -18,7 +17,7 @@ from .._model.results import log
 from .._system.arrivals import ArrivalOrder
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
-from .._system.sleepers import run_to_end
+from .._system.sleepers import Sleeper, ThreadSleeper, run_to_end
 from .connection import Connection
 from .requests import Address, Request
 from .settings import LIMITER_FIELD, OVERRIDE_FIELD, PAUSE_FIELD, PROCESS_FIELD, Follower, Settings
@@ -88,8 +87,7 @@ class SharedSettings(Settings):
         return self._is_too_old() or self._readers.has_waiters()
 
     async def finish_reading(self, is_async: bool) -> None:
-        wait = partial(self._wait_for, self._reading, is_async)
-        await (self._readers.run(wait) if is_async else wait())
+        await (self._readers.run(self._wait) if is_async else self._wait(ThreadSleeper()))
 
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
         request, batcher = (
@@ -108,9 +106,9 @@ class SharedSettings(Settings):
         is_down = self._connection.batcher_for(self._address.id).breaker.error
         return real_seconds() >= self._read_at + _TRUSTED and not is_down
 
-    async def _wait_for(self, request: Request | None, is_async: bool) -> None:
-        if request and self._is_too_old():
-            await self._connection.batcher_for(self._address.id).wait_for(request, is_async)
+    async def _wait(self, sleeper: Sleeper) -> None:
+        if (request := self._reading) and self._is_too_old():
+            await self._connection.batcher_for(self._address.id).wait_for(request, sleeper)
 
     def _request(self, update: SetFields) -> Request:
         request = Request([(self._address, update)])
