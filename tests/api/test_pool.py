@@ -98,8 +98,9 @@ def test_many_callers_use_every_member_on_every_store(make, clock, how, learn):
 
     counting = threading.Lock()
     job = in_thread(in_threads if how == "threads" else lambda: asyncio.run(in_tasks()))
+    least = 57 if learn else 60  # A call that is admitted must have run before the clock moves.
     for minute in range(2):
-        wait_until(lambda: sum(n for (_, at), n in [*used.items()] if at == minute) >= 57)  # noqa: B023
+        wait_until(lambda: sum(n for (_, at), n in [*used.items()] if at == minute) >= least)  # noqa: B023
         wait_until(lambda: limiter.retry_after() > 50)
         now[0] += 60.5
     job.result(20)
