@@ -55,7 +55,7 @@ class ReportedQuota:
     left_at: float = 0.0
     remaining: float = 0.0
 
-    lows: list[list[float]] = field(default_factory=list)  # [counted by, remaining], ascending
+    lows: list[list[float]] = field(default_factory=list)  # [arrived by, remaining], ascending
     samples: float = 0.0
 
     @classmethod
@@ -196,10 +196,10 @@ class ReportedQuota:
 
     def _least_remaining(self, quota: Quota, seen: Observation) -> float:
         """Return the least among the latest call and those that may have been counted after it."""
-        lows, counted_by = self.lows, seen.arrived_by
+        lows, arrived_by = self.lows, seen.arrived_by
         while lows and lows[-1][1] >= quota.remaining:
-            counted_by = max(counted_by, lows.pop()[0])
-        lows.append([counted_by, quota.remaining])
+            arrived_by = max(arrived_by, lows.pop()[0])
+        lows.append([arrived_by, quota.remaining])
         while len(lows) > 1 and lows[0][0] <= self.left_at:
             del lows[0]
         return min(lows[0][1], self.remaining)
@@ -247,13 +247,12 @@ class ReportedQuota:
 
     def _move_reset(self, quota: Quota, seen: Observation, reset_after: float) -> bool:
         """Take in when the reply says that it resets. Say whether that is the reset we knew."""
-        counted_by = seen.arrived_by
-        known, said = self.reset_at, counted_by + reset_after
+        known, said = self.reset_at, seen.arrived_by + reset_after
         is_same = seen.at < known and said < known + min(ROUNDING, self.window / 2)
         if self.refills or not is_same:
             self.reset_at = said
         elif reset_after % 1:  # It is exact. But a slow reply may be a very late arrival.
-            self.reset_at = max(known, said) if counted_by < seen.at else said
+            self.reset_at = max(known, said) if seen.arrived_by < seen.at else said
         else:  # Each rounding of one reset narrows it down. But a rolling window's moves on.
             self.reset_at = said if self.limit.log and not quota.remaining else min(known, said)
         return is_same

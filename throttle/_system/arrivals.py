@@ -15,7 +15,7 @@ class _Tasks:
     """Those of one event loop. All that are `behind` go together, once none is `ahead`."""
 
     ahead: set[Sleeper]
-    behind: dict[Sleeper, None] = field(default_factory=dict)
+    behind: dict[Sleeper, None] = field(default_factory=dict)  # in order of arrival
 
 
 class ArrivalOrder:
@@ -41,8 +41,8 @@ class ArrivalOrder:
         finally:
             tasks.ahead.discard(sleeper)
             tasks.behind.pop(sleeper, None)
-            if not tasks.ahead:
+            if not (tasks.ahead or tasks.behind):
+                del self._by_loop[sleeper.loop]
+            elif not tasks.ahead:
                 due, tasks.ahead, tasks.behind = tasks.behind, set(tasks.behind), {}
                 nudge_all(due)
-            if not tasks.ahead:
-                del self._by_loop[sleeper.loop]

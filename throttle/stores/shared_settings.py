@@ -18,6 +18,7 @@ from .._system.arrivals import ArrivalOrder
 from .._system.clock import WaitClock, real_seconds
 from .._system.process import process
 from .._system.sleepers import Sleeper, ThreadSleeper, run_to_end
+from .batcher import Batcher
 from .connection import Connection
 from .requests import Address, Request
 from .settings import LIMITER_FIELD, OVERRIDE_FIELD, PAUSE_FIELD, PROCESS_FIELD, Follower, Settings
@@ -68,7 +69,7 @@ class SharedSettings(Settings):
             only_extends=field == PAUSE_FIELD and text is not None,
         )
         request = self._request(update)  # whose answer is heard in its turn
-        run_to_end(self._connection.batcher_for(self._address.id).deliver(request, is_async=False))
+        run_to_end(self._batcher().deliver(request, is_async=False))
         if request.error:
             raise self._connection.as_raised(request.error)
 
@@ -76,7 +77,7 @@ class SharedSettings(Settings):
         now = real_seconds()
         if now < self.current_until or (not is_call and now < self._read_at + _PERIOD):
             return self._readers.has_waiters()
-        batcher = self._connection.batcher_for(self._address.id)
+        batcher = self._batcher()
         is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
         if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.breaker.is_open):
             self._forks, self._written_at = process.forks, now if is_call else self._written_at
@@ -90,10 +91,7 @@ class SharedSettings(Settings):
         await (self._readers.run(self._wait) if is_async else self._wait(ThreadSleeper()))
 
     async def waiting_elsewhere(self, key: object, is_async: bool) -> int:
-        request, batcher = (
-            self._request(SetFields({}, None)),
-            self._connection.batcher_for(self._address.id),
-        )
+        request, batcher = self._request(SetFields({}, None)), self._batcher()
         if not batcher.breaker.error:
             await batcher.deliver(request, is_async)
         if not request.answers:
@@ -102,13 +100,16 @@ class SharedSettings(Settings):
         others = (each["keys"] for field, each in processes_in(request.answers[0]) if field != own)
         return sum(keys[digest][0] for keys in others if digest in keys)
 
+    def _batcher(self) -> Batcher:
+        return self._connection.batcher_for(self._address.id)
+
     def _is_too_old(self) -> bool:
-        is_down = self._connection.batcher_for(self._address.id).breaker.error
+        is_down = self._batcher().breaker.error
         return real_seconds() >= self._read_at + _TRUSTED and not is_down
 
     async def _wait(self, sleeper: Sleeper) -> None:
         if (request := self._reading) and self._is_too_old():
-            await self._connection.batcher_for(self._address.id).wait_for(request, sleeper)
+            await self._batcher().wait_for(request, sleeper)
 
     def _request(self, update: SetFields) -> Request:
         request = Request([(self._address, update)])
