@@ -1,6 +1,9 @@
 import asyncio
+import gc
 import sqlite3
+import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -117,6 +120,44 @@ def test_a_locked_file_times_out_without_blocking_the_loop(path):
         other.execute("BEGIN IMMEDIATE")
         assert {type(error) for error in asyncio.run(main())} == {StoreUnavailable}
     assert limiter.remaining_requests() == 1
+
+
+def test_the_collector_does_not_close_the_file_under_a_transaction(path, monkeypatch):
+    """In the middle of a statement, that would crash the interpreter."""
+    is_armed, has_begun, is_dropped = (threading.Event() for _ in range(3))
+    closed_in_transaction = []
+
+    class Watched(sqlite3.Connection):
+        def execute(self, *args):
+            if is_armed.is_set() and self.in_transaction and not has_begun.is_set():
+                has_begun.set()
+                is_dropped.wait(10)
+                gc.collect()
+            return super().execute(*args)
+
+        def close(self):
+            closed_in_transaction.append(self.in_transaction)
+            super().close()
+
+    async def abandon_a_request():
+        limiter = limiter_at(path)
+        cycle = [limiter]  # so that only the collector frees it
+        cycle.append(cycle)
+        limiter.allow(None)
+        is_armed.set()
+        task = asyncio.create_task(limiter.request_async())
+        await asyncio.to_thread(has_begun.wait, 10)
+        task.cancel()
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Watched))
+    gc.disable()
+    try:
+        asyncio.run(abandon_a_request())
+        is_dropped.set()
+        wait_until(lambda: closed_in_transaction)
+    finally:
+        gc.enable()
+    assert not any(closed_in_transaction)
 
 
 def test_a_full_disk(path):

@@ -14,7 +14,7 @@ from .._model.errors import StoreUnavailable
 from .._model.operations import Answer, Operation, Renew
 from .._model.results import log
 from .._system.clock import real_seconds
-from .._system.process import Guarded, raise_if_from_signal
+from .._system.process import Guarded, put_off_if_locked, raise_if_from_signal
 from .._system.sleepers import Sleeper, run_to_end
 from .._system.threads import Worker
 from .batcher import Batcher
@@ -38,7 +38,7 @@ class Connection(Guarded):
         self.settings_by_name: weakref.WeakValueDictionary[Hashable, Any] = (
             weakref.WeakValueDictionary()
         )
-        weakref.finalize(self, driver.close).atexit = False
+        weakref.finalize(self, _close, driver).atexit = False
 
     def after_fork(self) -> None:
         self.driver.after_fork()
@@ -47,7 +47,7 @@ class Connection(Guarded):
         """Deliver what is on its way, and close the connections."""
         for batcher in list(self._by_node.values()):
             batcher.flush()
-        self.driver.close()
+        _close(self.driver)
 
     def digests_under(
         self, name: str, start: str = "", most: float = math.inf, seconds: float = math.inf
@@ -90,6 +90,12 @@ class Connection(Guarded):
         raised = StoreUnavailable(f"{self.shown} is unavailable: {type(cause).__name__}: {reason}")
         raised.__cause__ = cause
         return raised
+
+
+def _close(driver: Driver) -> None:
+    # The collector can run inside the driver's own statement, and SQLite would then crash.
+    if not put_off_if_locked(driver.close):
+        driver.close()
 
 
 def _batcher_for(driver: Driver, by_node: dict[Hashable, Batcher], account_id: bytes) -> Batcher:
