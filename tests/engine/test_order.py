@@ -1,7 +1,9 @@
 """Priorities, and the turns that keys take at a parent."""
 
 import asyncio
+import contextlib
 import random
+import sys
 import time
 
 import anyio
@@ -167,6 +169,80 @@ def test_tasks_that_wait_for_a_cold_limiters_settings_are_not_overtaken(
 
     anyio.run(main, backend=backend)
     assert sorted(admitted) == [number for number in arrived if number != cancelled][:3]
+
+
+@contextlib.contextmanager
+def _thread_stalls_between_calls(number):
+    time.sleep(0.003)  # so that each task is answered alone, before its loop hears of any
+    yield
+
+
+@contextlib.contextmanager
+def _thread_stalls_within_a_call(number):
+    def stall(frame, event, _):  # so that the answer is there before the task would wait for it
+        if event == "return":
+            time.sleep(0.002)
+
+    sys.setprofile(stall if number == 1 else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize(
+    ("tasks", "around"),
+    [
+        (20, _thread_stalls_between_calls),
+        (3, _thread_stalls_within_a_call),
+        (300, contextlib.nullcontext),
+    ],
+    ids=["answered one by one", "answered at once", "a burst"],
+)
+def test_tasks_that_are_admitted_together_start_in_order(
+    shared_store, name, backend, tasks, around
+):
+    limiter, arrived, started = RateLimiter(1000, 3600, name=name, store=shared_store), [], []
+
+    async def call():
+        arrived.append(number := len(arrived))
+        with around(number):
+            assert await limiter.request_async()
+        started.append(number)
+
+    async def main():
+        await limiter.request_async()
+        async with anyio.create_task_group() as group:
+            for _ in range(tasks):
+                group.start_soon(call)
+
+    anyio.run(main, backend=backend)
+    assert started == list(range(tasks))
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_tasks_cancelled_as_their_answers_come_hold_up_no_others(shared_store, name, backend):
+    limiter, scopes, started = RateLimiter(1000, 3600, name=name, store=shared_store), [], []
+
+    async def call():
+        number = len(scopes)
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await limiter.request_async()
+            started.append(number)
+            if number % 2 == 0:
+                scopes[number + 1].cancel()
+
+    async def main():
+        with anyio.fail_after(10):
+            async with anyio.create_task_group() as group:
+                for _ in range(200):
+                    group.start_soon(call)
+
+    anyio.run(main, backend=backend)
+    assert started == sorted(started)
+    assert set(range(0, 200, 2)) <= set(started)
 
 
 def test_a_key_that_its_own_limit_stops_holds_up_nobody(make, name):

@@ -12,13 +12,19 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from asyncio import _get_running_loop
+from collections import OrderedDict
 from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
 _LONGEST_THREAD_SLEEP = 1.0  # On Windows, Ctrl-C is noticed only between sleeps.
+_MOST_RUNG_AGAIN = 64  # trio tasks at a time, which bounds the work that a bad order wastes
+
+_due_by_trio_token: WeakKeyDictionary[object, OrderedDict[TrioSleeper, None]] = WeakKeyDictionary()
 
 
 class Sleeper(ABC):
@@ -40,7 +46,7 @@ class Sleeper(ABC):
 
     @abstractmethod
     def nudge_together(self, sleepers: Sequence[Any]) -> None:
-        """Nudge sleepers of this one's loop, so that they run in the order given."""
+        """Nudge sleepers of this one's loop, so that they run in the order of nudging."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None:
@@ -118,34 +124,45 @@ class AsyncioSleeper(Sleeper):
 
 
 class TrioSleeper(Sleeper):
-    __slots__ = ("_trio", "_alarm")
+    """trio runs tasks that are ready together in any order. So one that is early sleeps again.
+
+    `_due` has those of its loop whose sleep has been nudged, in order. The first's alarm is set.
+    """
+
+    __slots__ = ("_trio", "_alarm", "_due", "_is_asleep")
 
     def __init__(self, token: Any) -> None:
         self.loop, self.woken = token, False
         self._trio = sys.modules["trio"]
         self._alarm = self._trio.Event()
+        self._due = _due_by_trio_token.setdefault(token, OrderedDict())
+        self._is_asleep = False
 
     def nudge_together(self, sleepers: Sequence[TrioSleeper]) -> None:
-        async def ring_in_turn() -> None:  # trio shuffles the tasks that are ready together.
-            for sleeper in sleepers:
-                sleeper._alarm.set()
-                await self._trio.lowlevel.checkpoint()
-
-        def begin() -> None:
-            try:
-                self._trio.lowlevel.spawn_system_task(ring_in_turn)
-            except RuntimeError:  # The run is ending.
-                pass
-
         try:
-            self.loop.run_sync_soon(begin)
+            self.loop.run_sync_soon(self._ring, sleepers)
         except self._trio.RunFinishedError:
             pass
 
     async def sleep(self, seconds: float) -> None:
-        with self._trio.move_on_after(seconds):
-            await self._alarm.wait()
-        self._alarm = self._trio.Event()
+        due, self._is_asleep = self._due, True
+        try:
+            with self._trio.move_on_after(seconds):
+                await self._alarm.wait()
+            while self in due and next(iter(due)) is not self:
+                self._alarm = self._trio.Event()
+                await self._alarm.wait()
+        finally:
+            due.pop(self, None)
+            self._is_asleep, self._alarm = False, self._trio.Event()
+            if due and not next(iter(due))._alarm.is_set():
+                self._ring(list(islice(due, _MOST_RUNG_AGAIN)))
+
+    def _ring(self, sleepers: Sequence[TrioSleeper]) -> None:
+        for sleeper in sleepers:
+            if sleeper._is_asleep:
+                self._due[sleeper] = None
+            sleeper._alarm.set()
 
 
 def new_sleeper(is_async: bool) -> Sleeper:

@@ -118,8 +118,8 @@ class Batcher(Guarded):
                 once_sent()
             if is_news:
                 self._worker.wake()
-            while not request.is_done:
-                await sleeper.sleep(math.inf)
+            # Even if it is done already, or it would overtake those who were answered before it.
+            await sleeper.sleep(math.inf)
         except BaseException:
             self._abandon(request)
             raise
