@@ -328,6 +328,7 @@ def test_cancel_waiting_sends_threads_and_tasks_home_and_no_later_caller(make):
     child = RateLimiter(1, 3600, within=parent)
     assert child.request("spent")
     waiters = [in_thread(passes, parent), in_thread(asyncio.run, passes_async(parent))]
+    wait_until(lambda: parent.status().waiting == 2)  # before the child's callers count there too
     waiters += [in_thread(passes, child, key) for key in ("spent", "spent", "fresh", "fresh")]
     wait_until(lambda: child.status("spent").waiting + child.status("fresh").waiting == 4)
     wait_until(lambda: parent.status().waiting >= 3)
