@@ -54,14 +54,14 @@ def in_thread(function, *args, **kwargs):
 
 
 @contextlib.contextmanager
-def stumbling_threads():
+def stumbling_threads(share=0.01):
     """Have new threads stop for a moment here and there in the package, as on a busy machine."""
     chance, package = random.Random(0), os.path.dirname(throttle.__file__)
 
     def stumble(frame, event, _):
         if threading.getprofile() is not stumble:  # This thread has outlived the block.
             sys.setprofile(None)
-        elif event == "call" and chance.random() < 0.01 and package in frame.f_code.co_filename:
+        elif event == "call" and chance.random() < share and package in frame.f_code.co_filename:
             time.sleep(chance.uniform(0, 0.004))
 
     threading.setprofile(stumble)

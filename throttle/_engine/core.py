@@ -52,6 +52,7 @@ class Core:
         self.own_policy = Policy(config)
         self._nest(config, parent, parent_key)
         self._open(config)
+        self._join_parent()
 
     def reconfigure(
         self, config: LimiterConfig, parent: Core | None, parent_key: ParentKey | None
@@ -63,6 +64,7 @@ class Core:
         self.own_policy = policy
         if _STORAGE(config) != _STORAGE(old):
             self._open(config)
+        self._join_parent()
         self.follow_settings()
 
     def open_backend(self, store: Store | None, clock: ClockLike | None) -> Backend:
@@ -77,12 +79,17 @@ class Core:
     ) -> None:
         if parent:
             self._check_parent(config, parent)
-            parent._children = parent._children or WeakSet()
-            parent._children.add(self)
-            parent.callers.has_children = True
         self.config, self.parent, self.parent_key = config, parent, parent_key
         self.labels = Labels(config.label)
         self.pool = Members(config.pool or ())
+
+    def _join_parent(self) -> None:
+        """Hear of the parent's changes. This comes last, as another thread may make one at once."""
+        if parent := self.parent:
+            with _refreshes.lock:
+                parent._children = parent._children or WeakSet()
+                parent._children.add(self)
+            parent.callers.has_children = True
 
     def _check_parent(self, config: LimiterConfig, parent: Core) -> None:
         if parent.config.tiers and parent.config.tier_of is None:
@@ -107,7 +114,8 @@ class Core:
                 )
 
     def _open(self, config: LimiterConfig) -> None:
-        backend, callers = self._join(self.open_backend(config.given_store, config.clock))
+        backend = self.open_backend(config.given_store, config.clock)
+        callers = callers_of(backend)
         self.check_key = key_check_of(config.given_store)
         for member in self.pool:
             self.check_key(member)
@@ -117,10 +125,6 @@ class Core:
         with _moves.lock:
             _cores.add(self)
             self.follow_moves()
-
-    def _join(self, backend: Backend) -> tuple[Backend, Callers]:
-        backend.settings.add(self)
-        return backend, callers_of(backend)
 
     def note_first_use(self) -> None:
         """Say, once in a worker process, that the quota is not shared with the others."""
@@ -153,8 +157,11 @@ class Core:
             if move in self._backends:
                 backends[move] = self._backends[move]
             elif backend := move(self):
-                backends[move] = self._join(backend)
+                backends[move] = backend, callers_of(backend)
         self._backends = backends
+        self.backend, self.callers = next(reversed(backends.values()))
+        for backend, _ in backends.values():
+            backend.settings.add(self)  # Only now, as another thread may change them at once.
         self._refresh()
 
     def follow_settings(self) -> None:
@@ -209,7 +216,8 @@ class Core:
 
     def children(self) -> list[Core]:
         """Return the limiters that are within this one."""
-        return list(self._children or ())
+        with _refreshes.lock:
+            return list(self._children or ())
 
     def chain(self) -> Iterator[Core]:
         """Yield this limiter, its parent, and so on."""
@@ -242,8 +250,17 @@ class Core:
         return lambda: max(0, clock.now() - since)
 
     def _refresh(self) -> None:
-        self.backend, self.callers = backend, callers = next(reversed(self._backends.values()))
-        self.waiting = callers.queues
+        """Take up a change to anything that calls depend on."""
+        self._latest_change = object()
+        while not self._try_refresh():
+            pass
+        for child in self.children():
+            child._refresh()
+
+    def _try_refresh(self) -> bool:
+        """Return False if another thread made a change meanwhile, which this would undo."""
+        change = self._latest_change
+        backend, callers = self.backend, self.callers
         callers.has_children |= bool(self._children)
         if self.pool:
             callers.rotation = callers.rotation or Rotation()
@@ -252,9 +269,6 @@ class Core:
         in_force, policy = backend.settings.in_force, self.own_policy
         if overrides := {field: each for field, each in in_force.items() if each.rules}:
             policy = policy.overridden(overrides, self._stopwatch())
-        self.policy: Policy = policy
-        self.needs_io: bool = backend.needs_io or bool(self.parent and self.parent.needs_io)
-        self.is_simple = not (self.needs_io or self.parent or in_force)
 
         has_features = self.listeners.all or policy.max_in_flight or policy.learning or self.pool
         has_labels = self.config.label and backend.needs_io
@@ -262,9 +276,15 @@ class Core:
         checks_keys = not backend.needs_io and self.check_key is not check_hashable
         checks_calls = self.is_unused or self.hosts.is_in_use or has_labels or checks_keys
         needs_more = self.parent or in_force or has_features or checks_calls
-        self.shortcut: dict[int, Charges] = {} if needs_more else policy.default.by_cost
-        for child in self.children():
-            child._refresh()
+        with _refreshes.lock:
+            if change is not self._latest_change:
+                return False
+            self.waiting = callers.queues
+            self.policy: Policy = policy
+            self.needs_io: bool = backend.needs_io or bool(self.parent and self.parent.needs_io)
+            self.is_simple = not (self.needs_io or self.parent or in_force)
+            self.shortcut: dict[int, Charges] = {} if needs_more else policy.default.by_cost
+        return True
 
 
 class _Moves(Guarded):
@@ -280,6 +300,7 @@ class _Moves(Guarded):
 
 
 _moves = _Moves()
+_refreshes = Guarded(borrowed=True)  # guards what a refresh writes, and each core's children
 _cores: WeakSet[Core] = WeakSet()
 
 

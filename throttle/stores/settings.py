@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from reprlib import repr as brief
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -108,7 +108,7 @@ class Follower(Protocol):
 
 
 class Settings:
-    """The settings of a limiter in memory. `version` changes when a setting does."""
+    """The settings of a limiter in memory. `version` changes once a change is followed."""
 
     in_force: Mapping[str, Setting] = {}
     version = 0
@@ -118,25 +118,32 @@ class Settings:
 
     def __init__(self, clock: WaitClock) -> None:
         self.now = clock.now
+        self._lock = clock.lock
 
     def add(self, follower: Follower) -> None:
         """Have `follower` hear of changes, for as long as it lives."""
-        self._followers = self._followers or WeakSet()
-        self._followers.add(follower)
+        with self._lock:
+            self._followers = self._followers or WeakSet()
+            self._followers.add(follower)
 
     def give(self, field: str, text: str | None, length: int | None = None) -> None:
         """Put a setting in force for `length`, or withdraw it. A pause is never shortened."""
-        settings, until = dict(self.in_force), self.now() + (length or MAX_DURATION)
-        old = settings.pop(field, None)
-        if text is not None:
-            is_shorter = old and field == PAUSE_FIELD and until < old.until
-            settings[field] = old if old and is_shorter else Setting.read(text, until)
-        self._adopt(settings)
+        until = self.now() + (length or MAX_DURATION)
+        new = None if text is None else Setting.read(text, until)
+
+        def with_it(settings: Mapping[str, Setting]) -> Mapping[str, Setting]:
+            old = settings.get(field)
+            if new and old and field == PAUSE_FIELD and new.until < old.until:
+                return settings
+            others = {name: each for name, each in settings.items() if name != field}
+            return others | {field: new} if new else others
+
+        self._change(with_it)
 
     def drop_ended(self) -> None:
         """Forget the settings that have run out."""
         if self.in_force and self._first_end <= (now := self.now()):
-            self._adopt({field: each for field, each in self.in_force.items() if each.until > now})
+            self._change(lambda old: {name: each for name, each in old.items() if each.until > now})
 
     def rejection(self) -> Rejection | None:
         """Drop the settings that have run out, and return the pause."""
@@ -163,21 +170,26 @@ class Settings:
         return 0
 
     def followers(self) -> list[Follower]:
-        return list(self._followers or ())
+        with self._lock:
+            return list(self._followers or ())
 
     def adopt_fields(self, fields: Fields) -> None:
         """Take up the settings that a store has."""
-        self._adopt(settings_in(fields, self.now()))
+        settings = settings_in(fields, self.now())
+        self._change(lambda _: settings)
 
-    def _adopt(self, settings: Mapping[str, Setting]) -> None:
-        old = self.in_force
-        self._first_end = min((each.until for each in settings.values()), default=0)
-        self._overrides_end = min(
-            (each.until for each in settings.values() if each.rules), default=0
-        )
-        self.in_force = settings
-        is_same = all(each.is_same_as(old.get(field)) for field, each in settings.items())
-        if not (is_same and len(settings) == len(old)):
-            self.version += 1
+    def _change(self, change: Callable[[Mapping[str, Setting]], Mapping[str, Setting]]) -> None:
+        """Replace the settings in one step, so that no thread undoes another's change."""
+        with self._lock:
+            old = self.in_force
+            new = change(old)
+            self._first_end = min((each.until for each in new.values()), default=0)
+            self._overrides_end = min(
+                (each.until for each in new.values() if each.rules), default=0
+            )
+            self.in_force = new
+        is_same = all(each.is_same_as(old.get(field)) for field, each in new.items())
+        if not (is_same and len(new) == len(old)):
             for follower in self.followers():
                 follower.follow_settings()
+            self.version += 1

@@ -156,7 +156,8 @@ class SharedBackend(Backend):
         )
 
     def try_acquire(self, key: Hashable, charges: Charges, figures: Figures) -> Result:
-        if real_seconds() >= self.settings.current_until:
+        # A setting may have come into force since the caller chose the shortcut.
+        if real_seconds() >= self.settings.current_until or self.settings.in_force:
             return None
         if type(key) is not str:
             digest_of(key)  # which refuses a key that the store cannot hold

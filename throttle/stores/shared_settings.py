@@ -77,14 +77,11 @@ class SharedSettings(Settings):
         now = real_seconds()
         if now < self.current_until or (not is_call and now < self._read_at + _PERIOD):
             return self._readers.has_waiters()
-        batcher = self._batcher()
-        is_on_its_way = self._reading and not self._reading.is_done and self._forks == process.forks
-        if not (is_on_its_way or now < self._written_at + _PERIOD or batcher.breaker.is_open):
-            self._forks, self._written_at = process.forks, now if is_call else self._written_at
-            self._reading = self._request(
-                SetFields(self._news() if is_call else {}, (OVERRIDE_FIELD, PAUSE_FIELD))
-            )
-            batcher.send_later(self._reading)
+        with self._lock:
+            last = self._reading
+            is_due = now >= self._written_at + _PERIOD and not self._is_on_its_way(last, now)
+        if is_due and not self._batcher().breaker.is_open:
+            self._read_again(last, now, is_call)
         return self._is_too_old() or self._readers.has_waiters()
 
     async def finish_reading(self, is_async: bool) -> None:
@@ -103,6 +100,24 @@ class SharedSettings(Settings):
     def _batcher(self) -> Batcher:
         return self._connection.batcher_for(self._address.id)
 
+    def _read_again(self, last: Request | None, now: float, is_call: bool) -> None:
+        """Send for the settings, unless another thread has done so since `last`."""
+        news = self._news(now) if is_call else {}
+        request = self._request(SetFields(news, (OVERRIDE_FIELD, PAUSE_FIELD)))
+        with self._lock:  # Whoever finds that it is not yet time must find a request to wait for.
+            if self._reading is not last:
+                return
+            self._reading, self._forks = request, process.forks
+            if is_call:
+                self._written_at = self._counted_since = now
+                self.admitted = self.rejected = 0
+        self._batcher().send_later(request)
+
+    def _is_on_its_way(self, request: Request | None, now: float) -> bool:
+        if not request or request.is_done or self._forks != process.forks:
+            return False
+        return now < request.written + self._connection.driver.timeout  # Or an interrupt lost it.
+
     def _is_too_old(self) -> bool:
         is_down = self._batcher().breaker.error
         return real_seconds() >= self._read_at + _TRUSTED and not is_down
@@ -117,20 +132,20 @@ class SharedSettings(Settings):
         return request
 
     def _adopt_answer(self, answers: Any) -> None:
-        self._read_at = real_seconds()
-        self.current_until = self._written_at + _PERIOD
         try:
             self.adopt_fields(answers[0])
         except (ValueError, LookupError, TypeError) as error:
             log.error("limiter %r: its settings cannot be read", self._address.name, exc_info=error)
+        # Only now, as these let other threads' calls go ahead.
+        self._read_at, self.current_until = real_seconds(), self._written_at + _PERIOD
 
     def _own_field(self) -> str:
         return f"{PROCESS_FIELD}{self._connection.driver.owner}"
 
-    def _news(self) -> dict[str, Field]:
+    def _news(self, now: float) -> dict[str, Field]:
         if not (followers := self.followers()):
             return {}
-        limiter, now = followers[0], real_seconds()
+        limiter = followers[0]
         waiters = limiter.waiters()  # Limiters of one name share their queues.
         busiest = nlargest(_MOST_KEYS, waiters, key=lambda each: each[1])
         about, seconds = limiter.describe(), max(_PERIOD, now - self._counted_since)
@@ -146,7 +161,6 @@ class SharedSettings(Settings):
                 for key, count, reason in busiest
             },
         }
-        self.admitted, self.rejected, self._counted_since = 0, 0, now
         return {
             LIMITER_FIELD: Field(json.dumps(about), _LISTED),
             self._own_field(): Field(json.dumps(own), _PRESENT),
