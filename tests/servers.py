@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import random
 import shutil
 import signal
 import socket
@@ -48,10 +49,37 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def _own_ports():
+    """Yield this worker's ports, which lie below those that the system gives out.
+
+    Any connection could take one of the system's before a server binds it, or during a restart.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + worker, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    yield from random.Random().sample(ports, len(ports))  # Another run may be using them too.
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that nothing uses, and that no other test will be given."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
+
+
+def wait_for_start(process, answers, log):
+    """Wait until a server answers. If it does not, end it, and show its log."""
+    try:
+        wait_until(lambda: process.poll() is not None or answers(), timeout=30)
+        assert process.poll() is None, "the server stopped"
+    except BaseException as error:
+        process.kill()
+        process.wait()
+        error.add_note(log.read_text()[-2000:])
+        raise
 
 
 class RedisServer:
@@ -60,6 +88,7 @@ class RedisServer:
     def __init__(self, folder, *options, password=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.log = Path(folder, f"redis-{self.port}.log")
         self.command = [server_program(), "--port", str(self.port), "--bind", "127.0.0.1"]
         self.command += ["--dir", str(folder), "--save", "", *options]
         self.command += ["--requirepass", password] if password else []
@@ -80,13 +109,14 @@ class RedisServer:
         self.kill()
 
     def start(self):
-        self.process = spawn(self.command, stdout=subprocess.DEVNULL)
+        with self.log.open("a") as log:
+            self.process = spawn(self.command, stdout=log)
 
         def answers():
             with contextlib.suppress(redis.ConnectionError):
                 return self.client.ping()
 
-        wait_until(answers)
+        wait_for_start(self.process, answers, self.log)
         return self
 
     def kill(self):
@@ -170,13 +200,14 @@ class PostgresServer:
     def start(self):
         command = [self._postgres, "-D", f"{self.folder}/data", "-h", "127.0.0.1", "-k", ""]
         command += ["-p", str(self.port), *self.settings]
-        self.process = spawn(command, stderr=subprocess.DEVNULL, cwd="/", **self.as_user)
+        with (path := Path(self.folder, "postgres.log")).open("a") as log:
+            self.process = spawn(command, stderr=log, cwd="/", **self.as_user)
 
         def answers():
             with contextlib.suppress(self.refusal):
                 return self.query("SELECT 1")
 
-        wait_until(answers, timeout=30)
+        wait_for_start(self.process, answers, path)
         return self
 
     settings = ("-c", "fsync=off")
