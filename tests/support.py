@@ -20,6 +20,7 @@ import throttle
 from throttle.stores import PostgresStore, RedisStore, SQLiteStore
 
 ROOT = Path(__file__).parent.parent
+PACKAGE = os.path.dirname(throttle.__file__)
 ALGORITHMS = ["sliding_window", "token_bucket", "fixed_window"]
 
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -56,12 +57,12 @@ def in_thread(function, *args, **kwargs):
 @contextlib.contextmanager
 def stumbling_threads(share=0.01):
     """Have new threads stop for a moment here and there in the package, as on a busy machine."""
-    chance, package = random.Random(0), os.path.dirname(throttle.__file__)
+    chance = random.Random(0)
 
     def stumble(frame, event, _):
         if threading.getprofile() is not stumble:  # This thread has outlived the block.
             sys.setprofile(None)
-        elif event == "call" and chance.random() < share and package in frame.f_code.co_filename:
+        elif event == "call" and chance.random() < share and PACKAGE in frame.f_code.co_filename:
             time.sleep(chance.uniform(0, 0.004))
 
     threading.setprofile(stumble)

@@ -1,6 +1,5 @@
 """An override or a pause holds for every later call, whatever other threads are doing."""
 
-import os
 import sys
 import time
 from concurrent.futures import wait
@@ -8,12 +7,9 @@ from itertools import count
 
 import pytest
 
-import throttle
-from support import in_thread, stumbling_threads
+from support import PACKAGE, in_thread, stumbling_threads
 from throttle import RateLimiter
 from throttle.testing import FixedClock
-
-PACKAGE = os.path.dirname(throttle.__file__)
 
 
 def overtake(first, second, step):
